@@ -1,0 +1,1 @@
+"""Fast POMDP solving in JAX, with certified bounds."""

@@ -1,0 +1,9 @@
+"""The model: its pytree, its validation, and the only code that knows how tables are stored."""
+
+from jaxpomdp.model.build import pomdp
+from jaxpomdp.model.core import Model
+from jaxpomdp.model.exact import Exact
+from jaxpomdp.model.names import Axes, Names
+from jaxpomdp.model.tables import Tables
+
+__all__ = ["Axes", "Exact", "Model", "Names", "Tables", "pomdp"]

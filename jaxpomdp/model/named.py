@@ -1,0 +1,85 @@
+"""Tables written as nested dictionaries, keyed by name or index. What is left out is zero."""
+
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from jaxpomdp.arrays import Array
+from jaxpomdp.errors import InputError
+from jaxpomdp.model.names import Axes, Names
+
+
+def keys_at(table: Any, depth: int) -> list[Any]:
+    """The distinct keys at one depth, in order of appearance."""
+    level = [table]
+    for _ in range(depth):
+        level = [child for node in level if isinstance(node, Mapping) for child in node.values()]
+    return list(dict.fromkeys(key for node in level if isinstance(node, Mapping) for key in node))
+
+
+def _cells(
+    table: str, node: Any, axes: tuple[Names, ...], least: int, at: tuple[int, ...] = ()
+) -> Iterator[tuple[tuple[int, ...], float]]:
+    """Each number with its indices, of which there must be `least` or more."""
+    if isinstance(node, Mapping) and len(at) < len(axes):
+        for key, child in node.items():
+            try:
+                index = axes[len(at)].index(key)
+            except InputError as error:
+                raise InputError(f"{table}: {error}") from None
+            yield from _cells(table, child, axes, least, (*at, index))
+    elif isinstance(node, numbers.Real) and len(at) >= least:
+        yield at, float(node)
+    else:
+        place = "".join(f"[{names[index]!r}]" for names, index in zip(axes, at, strict=False))
+        wanted = "a number" if len(at) >= least else f"a dictionary keyed by {axes[len(at)].kind}"
+        raise InputError(f"{table}{place} must be {wanted}, not {type(node).__name__}.")
+
+
+def _dense(table: str, given: Mapping, *axes: Names) -> np.ndarray:
+    array = np.zeros(tuple(map(len, axes)))
+    for at, number in _cells(table, given, axes, len(axes)):
+        array[at] = number
+    return array
+
+
+def transition(given: Mapping, axes: Axes) -> scipy.sparse.coo_array:
+    """[A x S, S'] from {action: {state: {next state: probability}}}."""
+    cells = dict(_cells("transition", given, (axes.actions, axes.states, axes.states), 3))
+    action, state, target = np.array(list(cells), dtype=int).reshape(-1, 3).T
+    size = len(axes.states)
+    entries = (list(cells.values()), (action * size + state, target))
+    return scipy.sparse.coo_array(entries, shape=(len(axes.actions) * size, size))
+
+
+def observation(given: Mapping, axes: Axes) -> np.ndarray:
+    """[A, S', Z] from {action: {next state: {observation: probability}}}."""
+    return _dense("observation", given, axes.actions, axes.states, axes.observations)
+
+
+def by_state(table: str, given: Mapping, axes: Axes) -> np.ndarray:
+    return _dense(table, given, axes.states)
+
+
+def belief(given: Any, axes: Axes) -> Any:
+    """[S] for None (uniform), one state's name or {state: probability}; anything else as it is."""
+    if given is None:
+        return np.full(len(axes.states), 1 / len(axes.states))
+    if isinstance(given, str):
+        given = {given: 1}
+    return by_state("belief", given, axes) if isinstance(given, Mapping) else given
+
+
+def expected(
+    table: str, given: Mapping, moves: scipy.sparse.csr_array, seen: Array, axes: Axes
+) -> np.ndarray:
+    """[A, S] from {action: {state: {next state: {observation: number}}}}, cut off at any depth."""
+    full = (axes.actions, axes.states, axes.states, axes.observations)
+    mean = np.zeros((len(axes.actions), len(axes.states)))
+    for at, number in _cells(table, given, full, 1):
+        chance = moves[at[0] * len(axes.states) + at[1], at[2]] if len(at) > 2 else 1.0
+        mean[at[:2]] += number * chance * (seen[at[0], at[2], at[3]] if len(at) > 3 else 1.0)
+    return mean

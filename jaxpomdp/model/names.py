@@ -1,0 +1,94 @@
+"""Names of states, actions and observations, and looking them up."""
+
+import dataclasses
+import difflib
+import functools
+import operator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxpomdp.arrays import Array, is_traced
+from jaxpomdp.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Names:
+    """One axis of a model. `names[i]` is a label, or the index itself where none was given."""
+
+    kind: str  # "state", "action" or "observation"
+    count: int
+    labels: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, kind: str, count: int, labels: Iterable[str] | None = None) -> "Names":
+        """Validated names: `count` distinct strings, or none."""
+        if labels is None:
+            return cls(kind, count)
+        given = tuple(labels) if isinstance(labels, Iterable) else (labels,)
+        if isinstance(labels, str) or not all(isinstance(label, str) for label in given):
+            raise InputError(f"{kind}s must be a list of names, each a string.")
+        if len(given) != count:
+            raise InputError(f"{len(given)} {kind} names were given for {count} {kind}s.")
+        if len(set(given)) != count:
+            raise InputError(f"the {kind} name {Counter(given).most_common(1)[0][0]!r} repeats.")
+        return cls(kind, count, tuple(map(str, given)))
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> str | int:
+        return (self.labels or range(self.count))[index]
+
+    def __iter__(self) -> Iterator[str | int]:
+        return iter(self.labels or range(self.count))
+
+    def describe(self, index: int) -> str:
+        """For messages: "action 'listen'" or "action 0". Control characters come out escaped."""
+        return f"{self.kind} {self[index]!r}"
+
+    @functools.cached_property
+    def positions(self) -> dict[str, int]:
+        return {label: index for index, label in enumerate(self.labels or ())}
+
+    def index(self, key: Any) -> int:
+        """The index for one name or index. An unknown name is refused with its nearest match."""
+        if isinstance(key, str):
+            if key not in self.positions:
+                raise InputError(f"unknown {self.kind} {str(key)!r}; {self._hint(key)}")
+            return self.positions[key]
+        try:
+            index = operator.index(key)
+        except TypeError:
+            raise InputError(f"each {self.kind} must be a name or an index, not {key!r}.") from None
+        if not 0 <= index < self.count:
+            raise InputError(f"{self.kind} {index} is out of range 0 to {self.count - 1}.")
+        return index
+
+    def indices(self, keys: Any) -> Array:
+        """`index` over an array of any shape. Traced indices pass unchecked."""
+        if isinstance(keys, Array) and is_traced(keys):
+            return keys
+        if np.asarray(keys).dtype.kind not in "iu":
+            items = np.asarray(keys, dtype=object)
+            return np.array([self.index(key) for key in items.flat], np.int32).reshape(items.shape)
+        array = np.asarray(keys)
+        if array.size:
+            self.index(array.min())
+            self.index(array.max())
+        return array.astype(np.int32)
+
+    def _hint(self, name: str) -> str:
+        if self.labels is None:
+            return f"the {self.kind}s have no names, only indices 0 to {self.count - 1}."
+        folded = {label.casefold(): label for label in self.labels}
+        nearest = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0)[0]
+        return f"did you mean {folded[nearest]!r}?"
+
+
+class Axes(NamedTuple):
+    states: Names
+    actions: Names
+    observations: Names

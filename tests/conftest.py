@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """The folder of public model files; tests that ask for it skip without one."""
+    folder = Path(os.environ.get("JAXPOMDP_CORPUS", "")) / "models"
+    if "JAXPOMDP_CORPUS" not in os.environ or not folder.is_dir():
+        pytest.skip("JAXPOMDP_CORPUS does not name the public models")
+    return folder
