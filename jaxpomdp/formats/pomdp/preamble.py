@@ -1,0 +1,161 @@
+"""The statements that occur at most once: sizes and names, discount, objective and start."""
+
+import dataclasses
+import re
+
+import numpy as np
+
+from jaxpomdp.formats.pomdp.statements import KEYWORDS, Statements
+from jaxpomdp.formats.pomdp.tokens import ANY, Tokens, is_integer
+from jaxpomdp.formats.text import quoted
+from jaxpomdp.model import Axes, Names, checks
+from jaxpomdp.model.core import Objective
+from jaxpomdp.model.limits import check_sizes
+
+_LETTER = r"[A-Za-z_\\]|[^\x00-\x7f]"  # the backslash stands in for bytes that are not UTF-8
+_NAME = re.compile(rf"(?:{_LETTER})(?:{_LETTER}|[0-9.-])*")
+_OBJECTIVES: dict[str, Objective] = {
+    "reward": "reward",
+    "rewards": "reward",
+    "cost": "cost",
+    "costs": "cost",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Preamble:
+    axes: Axes
+    fully_observed: bool  # the MDP dialect, whose observations are its states
+    objective: Objective
+    start: np.ndarray  # [S]
+    discount: float | None
+    discount_position: int | None
+
+
+def read_preamble(tokens: Tokens, statements: dict[str, Statements]) -> Preamble:
+    def body(keyword: str) -> range:
+        return _body(tokens, keyword, statements[keyword])
+
+    axes = _axes(tokens, body("states"), body("actions"), body("observations"))
+    discount = body("discount")
+    return Preamble(
+        axes=axes,
+        fully_observed=not body("observations"),
+        objective=_objective(tokens, body("values")),
+        start=_start(tokens, body("start"), axes.states),
+        discount=_discount(tokens, discount),
+        discount_position=_head(discount) if discount else None,
+    )
+
+
+def _body(tokens: Tokens, keyword: str, found: Statements) -> range:
+    """The positions after a statement's colon; none if the file has no such statement."""
+    if not len(found.head):
+        return range(0)
+    head = found.head[0]
+    for repeat in found.head[1:2]:
+        raise tokens.error(repeat, f"'{keyword}:' was already given on line {tokens.line(head)}.")
+    if found.colons[0] > 1:
+        found_instead = quoted(tokens[head + 2] + ":")
+        raise tokens.error(head, f"'{keyword}:' needs a value, not {found_instead}.")
+    if found.end[0] == head + 2:
+        raise tokens.error(head, f"'{keyword}:' needs a value.")
+    return range(head + 2, found.end[0])
+
+
+def _head(body: range) -> int:
+    return body.start - 2
+
+
+def _require_one_word(tokens: Tokens, body: range) -> None:
+    for extra in body[1:2]:
+        message = f"'{tokens[_head(body)]}:' takes one value, but {quoted(tokens[extra])} follows."
+        raise tokens.error(extra, message)
+
+
+def _discount(tokens: Tokens, body: range) -> float | None:
+    if not body:
+        return None
+    _require_one_word(tokens, body)
+    discount = float(tokens.numbers(np.array(body))[0])
+    with tokens.blaming(body.start):
+        checks.discount(discount)
+    return discount
+
+
+def _objective(tokens: Tokens, body: range) -> Objective:
+    if not body:
+        return "reward"
+    _require_one_word(tokens, body)
+    word = tokens[body.start]
+    if word.lower() not in _OBJECTIVES:
+        raise tokens.error(body.start, f"values must be 'reward' or 'cost', not {quoted(word)}.")
+    return _OBJECTIVES[word.lower()]
+
+
+def _axes(tokens: Tokens, states: range, actions: range, observations: range) -> Axes:
+    axes: list[Names] = []
+    for kind, body in ("state", states), ("action", actions), ("observation", observations):
+        if body:
+            axes.append(_names(tokens, kind, body))
+        elif kind == "observation":
+            axes.append(dataclasses.replace(axes[0], kind=kind))
+        else:
+            raise tokens.error(len(tokens) - 1, f"the file ends with no '{kind}s:' statement.")
+        with tokens.blaming(_head(body or states)):
+            check_sizes(*(names.count for names in axes))
+    return Axes(*axes)
+
+
+def _names(tokens: Tokens, kind: str, body: range) -> Names:
+    labels = [tokens[position] for position in body]
+    if len(labels) == 1 and is_integer(labels[0]):
+        return Names.of(kind, int(labels[0]))
+    seen = set()
+    for position, label in zip(body, labels, strict=True):
+        if not _NAME.fullmatch(label):
+            raise tokens.error(
+                position,
+                f"'{kind}s:' takes one count or a list of names, not {quoted(label)}; "
+                "a name is a letter, then letters, digits, '_', '-' or '.'.",
+            )
+        if label in seen:
+            raise tokens.error(position, f"the {kind} name {quoted(label)} repeats.")
+        # Otherwise a statement that lost its colon would silently lengthen the list.
+        if label in KEYWORDS and tokens.line(position) > tokens.line(position - 1):
+            message = f"{label!r} begins a line, so it is a keyword and needs a colon after it."
+            raise tokens.error(position, message)
+        seen.add(label)
+    return Names.of(kind, len(labels), labels)
+
+
+def _start(tokens: Tokens, body: range, states: Names) -> np.ndarray:
+    uniform = np.full(len(states), 1 / len(states))
+    if not body:
+        return uniform
+    form, first, positions = tokens[_head(body)].lower(), tokens[body.start], np.array(body)
+    if form == "start":
+        if len(body) == 1 and first.lower() == "uniform" and first not in states.positions:
+            return uniform
+        is_index = len(body) == 1 and is_integer(first) and (len(states) > 1 or int(first) == 0)
+        if not is_index and tokens.are_numbers(positions[:1])[0]:
+            return _start_probabilities(tokens, body, states)
+    listed = tokens.indices(positions, states)
+    for position in positions[listed == ANY][:1]:
+        raise tokens.error(position, "a start list takes names or indices, not '*'.")
+    chosen = np.isin(np.arange(len(states)), listed, invert=form == "exclude")
+    if not chosen.any():
+        raise tokens.error(_head(body), "'start exclude:' leaves no state to start in.")
+    return chosen / chosen.sum()
+
+
+def _start_probabilities(tokens: Tokens, body: range, states: Names) -> np.ndarray:
+    start = tokens.probabilities(np.array(body))
+    if len(start) != len(states):
+        raise tokens.error(
+            _head(body),
+            f"'start:' needs {len(states):,} probabilities but has {len(start):,}; "
+            "to list states, write 'start include:'.",
+        )
+    with tokens.blaming(_head(body)):
+        return np.asarray(checks.belief(start, states, "start"))

@@ -1,0 +1,103 @@
+"""From the text of a .pomdp file to a model."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from jaxpomdp.errors import InputError, RowError
+from jaxpomdp.formats.pomdp.assignments import Assignments, read_assignments
+from jaxpomdp.formats.pomdp.cover import NONE, Cover
+from jaxpomdp.formats.pomdp.preamble import Preamble, read_preamble
+from jaxpomdp.formats.pomdp.probabilities import ProbabilityRows
+from jaxpomdp.formats.pomdp.rewards import expected_rewards
+from jaxpomdp.formats.pomdp.statements import Statements, split_statements
+from jaxpomdp.formats.pomdp.tokens import Tokens
+from jaxpomdp.model import Model, checks, pomdp
+from jaxpomdp.model.limits import check_entries
+
+
+def read_pomdp(
+    text: str, path: str = "<text>", *, discount: float | None = None, discounted: bool = False
+) -> Model:
+    """The model in `text`. `path` is for messages; the keywords are those of `jaxpomdp.load`."""
+    checks.discount(discount)
+    tokens = Tokens(text, path)
+    statements = split_statements(tokens)
+    preamble = read_preamble(tokens, statements)
+    tables = _tables(tokens, statements, preamble)
+    with tokens.blaming(None):
+        model = pomdp(
+            **tables,
+            start=preamble.start,
+            discount=preamble.discount if discount is None else discount,
+            states=preamble.axes.states.labels,
+            actions=preamble.axes.actions.labels,
+            observations=preamble.axes.observations.labels,
+        )
+    if discounted:
+        with tokens.blaming(preamble.discount_position if discount is None else None):
+            model.require_discounted()
+    return model
+
+
+def _tables(
+    tokens: Tokens, statements: dict[str, Statements], preamble: Preamble
+) -> dict[str, Any]:
+    """The transition, observation and reward or cost arguments of `pomdp`."""
+    axes = preamble.axes
+    if preamble.fully_observed:
+        for position in statements["O"].head[:1]:
+            raise tokens.error(position, "'O:' needs an 'observations:' statement.")
+    moves, sights, payments = (
+        read_assignments(tokens, table, statements[table], preamble) for table in "TOR"
+    )
+    for table in "T" if preamble.fully_observed else "TO":
+        if not len(statements[table].head):
+            raise tokens.error(len(tokens) - 1, f"the file ends with no '{table}:' statement.")
+
+    transition = _matrix(tokens, "transition", moves)
+    with _blaming_row(tokens, moves):
+        transition = checks.sparse_transition(transition, axes)
+
+    if preamble.fully_observed:
+        observation = np.broadcast_to(np.eye(len(axes.states)), sights.shape)
+    else:
+        observation = _matrix(tokens, "observation", sights).toarray().reshape(sights.shape)
+        with _blaming_row(tokens, sights):
+            observation = np.asarray(checks.observation(observation, axes))
+
+    mean = np.zeros(payments.shape[:2])
+    if len(payments.head):
+        mean = expected_rewards(payments, transition, observation)
+    return {"transition": transition, "observation": observation, preamble.objective: mean}
+
+
+def _matrix(tokens: Tokens, name: str, table: Assignments) -> scipy.sparse.csr_array:
+    rows = ProbabilityRows(table)
+    try:
+        check_entries(name, int(rows.sizes.sum()))
+    except InputError as error:
+        fullest = divmod(int(rows.sizes.argmax()), table.shape[1])
+        raise tokens.error(_last_to_touch(table, fullest), error) from None
+    return rows.matrix()
+
+
+@contextlib.contextmanager
+def _blaming_row(tokens: Tokens, table: Assignments) -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        position = _last_to_touch(table, error.index)
+        if position is None:
+            message = f"{error} The file ends with no statement for that row."
+            raise tokens.error(len(tokens) - 1, message) from None
+        raise tokens.error(position, error) from None
+
+
+def _last_to_touch(table: Assignments, row: tuple[int, ...]) -> int | None:
+    """The position of the last statement that sets any cell of an (action, state) row."""
+    (statement,) = Cover(table.fields[:2], table.shape).last(np.array(row)[:, None])
+    return None if statement == NONE else table.head[statement]

@@ -1,0 +1,45 @@
+"""`load`: a model from a file or from a built-in problem."""
+
+import os
+
+from jaxpomdp import domains
+from jaxpomdp.errors import InputError
+from jaxpomdp.formats.pomdp import read_pomdp
+from jaxpomdp.formats.text import file_error, read_text
+from jaxpomdp.model import Model
+
+
+def load(
+    source: str | os.PathLike[str], *, discount: float | None = None, discounted: bool = False
+) -> Model:
+    """The model in a .pomdp file, gzipped or not, or a built-in such as "tiger" or "maze:15".
+
+    Args:
+        source: a path or a built-in. A file wins over a built-in of the same name.
+        discount: replaces the model's own.
+        discounted: refuse a model whose discount is 1 or missing, naming the line that sets it.
+
+    Any fault raises `InputError`, whose message begins with the file and the line.
+    """
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"a model's source is a path or a name, not {type(source).__name__}.")
+    name = os.fsdecode(source)
+    try:
+        if domains.is_built_in(name) and not os.path.isfile(name):
+            return _built_in(name, discount, discounted)
+        if not os.path.exists(name):
+            raise file_error(
+                name or "''", f"no such file or built-in; the built-ins are {domains.usage()}."
+            )
+        return read_pomdp(read_text(name), name, discount=discount, discounted=discounted)
+    except MemoryError:
+        raise file_error(name, "the model does not fit in memory.") from None
+
+
+def _built_in(spec: str, discount: float | None, discounted: bool) -> Model:
+    model = domains.build(spec)
+    if discount is not None:
+        model = model.replace(discount=discount)
+    if discounted:
+        model.require_discounted()
+    return model
