@@ -17,11 +17,11 @@ from jaxpomdp.formats.pomdp.tokens import ANY
 
 
 class _Columns(NamedTuple):
-    """Row i has the candidates `pool[begin[i]:][:count[i]] - origin[i]`."""
+    """Row i has the candidates `pool[begin[i]:][:length[i]] - origin[i]`."""
 
     pool: np.ndarray
     begin: np.ndarray  # [R]
-    count: np.ndarray  # [R]
+    length: np.ndarray  # [R]
     origin: np.ndarray  # [R]
 
 
@@ -39,7 +39,7 @@ class ProbabilityRows:
         for first in range(0, num_rows, spans.BATCH):
             batch = slice(first, min(first + spans.BATCH, num_rows))
             for columns in self._candidates(self._rows(batch)):
-                self.sizes[batch] += columns.count
+                self.sizes[batch] += columns.length
 
     def matrix(self) -> scipy.sparse.csr_array:
         """[A x S, columns]."""
@@ -85,8 +85,8 @@ class ProbabilityRows:
     def _block(self, rows: np.ndarray) -> scipy.sparse.csr_array:
         width = self._table.shape[2]
         found = []
-        for pool, begin, count, origin in self._candidates(rows):
-            row, at = spans.expand(begin, count)
+        for pool, begin, length, origin in self._candidates(rows):
+            row, at = spans.expand(begin, length)
             found.append(row * width + pool[at] - origin[row])
         flat = np.sort(np.concatenate(found), kind="stable")
         row, column = np.divmod(flat[np.diff(flat, prepend=-1) != 0], width)
