@@ -1,1 +1,68 @@
-"""Fast POMDP solving in JAX, with certified bounds."""
+"""Fast POMDP solving in JAX, with certified bounds.
+
+Names are imported when first used, so importing the package loads nothing and changes nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxpomdp import baselines, bounds, domains
+    from jaxpomdp.belief import belief_reward, observation_probabilities, predict, successors, update
+    from jaxpomdp.bounds import mdp
+    from jaxpomdp.errors import ImpossibleObservation, InputError
+    from jaxpomdp.filtering import filter
+    from jaxpomdp.loading import load
+    from jaxpomdp.model import Model, pomdp
+    from jaxpomdp.policy.agent import Agent
+    from jaxpomdp.policy.certificate import verify
+    from jaxpomdp.policy.files import load_policy, save_policy
+    from jaxpomdp.policy.graph import PolicyGraph
+    from jaxpomdp.policy.vectors import AlphaVectors
+    from jaxpomdp.simulation import Simulation, simulate
+    from jaxpomdp.solvers import expanders
+    from jaxpomdp.solvers.anytime import solve
+    from jaxpomdp.solvers.episodes import sample_beliefs
+    from jaxpomdp.solvers.pure import backup, pbvi
+    from jaxpomdp.solvers.search import Search
+    from jaxpomdp.solvers.solution import Solution, Status
+
+_MODULES = {
+    "baselines": "baselines",
+    "bounds": "bounds",
+    "domains": "domains",
+    "expanders": "solvers.expanders",
+    "mdp": "bounds.mdp",
+}
+_NAMES_BY_MODULE = {
+    "belief": ["belief_reward", "observation_probabilities", "predict", "successors", "update"],
+    "errors": ["ImpossibleObservation", "InputError"],
+    "filtering": ["filter"],
+    "loading": ["load"],
+    "model": ["Model", "pomdp"],
+    "policy.agent": ["Agent"],
+    "policy.certificate": ["verify"],
+    "policy.files": ["load_policy", "save_policy"],
+    "policy.graph": ["PolicyGraph"],
+    "policy.vectors": ["AlphaVectors"],
+    "simulation": ["Simulation", "simulate"],
+    "solvers.anytime": ["solve"],
+    "solvers.episodes": ["sample_beliefs"],
+    "solvers.pure": ["backup", "pbvi"],
+    "solvers.search": ["Search"],
+    "solvers.solution": ["Solution", "Status"],
+}
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+__all__ = [*_MODULES, *_HOMES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_MODULES.get(name) or _HOMES[name]}")
+    globals()[name] = module if name in _MODULES else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

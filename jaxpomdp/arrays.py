@@ -1,5 +1,6 @@
 """Array helpers that every layer shares."""
 
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import jax
@@ -22,3 +23,19 @@ def is_traced(tree: Any) -> bool:
 def pick(rows: jax.Array, index: jax.Array) -> jax.Array:
     """Row `index[...]` of each `rows[..., :, :]`: [..., N, M] and [...] give [..., M]."""
     return jnp.take_along_axis(rows, index[..., None, None], axis=-2, mode="clip")[..., 0, :]
+
+
+def batches(count: int, floats_each: int, floats: int = 1 << 18) -> Iterator[slice]:
+    """Slices over `count` items, each small enough that its temporaries stay in cache."""
+    size = max(1, floats // max(1, floats_each))
+    return (slice(first, min(first + size, count)) for first in range(0, count, size))
+
+
+def best_on_host(rows: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The largest product of each of [N, S] with any of [K, S], and which: [N] and [N]."""
+    values, indices = np.empty(len(rows)), np.empty(len(rows), np.intp)
+    for batch in batches(len(rows), min(len(vectors), 4096)):
+        scores = rows[batch] @ vectors.T
+        indices[batch] = scores.argmax(axis=1)
+        values[batch] = scores[np.arange(len(scores)), indices[batch]]
+    return values, indices

@@ -4,6 +4,7 @@ from jaxpomdp.model.build import pomdp
 from jaxpomdp.model.core import Model
 from jaxpomdp.model.exact import Exact
 from jaxpomdp.model.names import Axes, Names
+from jaxpomdp.model.sampling import Sampler
 from jaxpomdp.model.tables import Tables
 
-__all__ = ["Axes", "Exact", "Model", "Names", "Tables", "pomdp"]
+__all__ = ["Axes", "Exact", "Model", "Names", "Sampler", "Tables", "pomdp"]

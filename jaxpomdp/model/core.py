@@ -14,6 +14,7 @@ from jaxpomdp.model import checks
 from jaxpomdp.model.entry import checked_fields, stacked_transition
 from jaxpomdp.model.exact import Exact
 from jaxpomdp.model.names import Axes, Names
+from jaxpomdp.model.sampling import Sampler
 from jaxpomdp.model.sparse import SparseTransition
 from jaxpomdp.model.tables import Tables, lay_out_moves
 
@@ -107,6 +108,10 @@ class Model:
                 self._tables_by_dtype[dtype] = self._lay_out()
         return self._tables_by_dtype[dtype]
 
+    def sampler(self) -> Sampler:
+        """What draws a concrete model's steps. Under a trace, use `Sampler.of(model.tables())`."""
+        return jax.device_put(Sampler.of(jax.device_get(self.tables())))
+
     @functools.cached_property
     def _tables_by_dtype(self) -> dict[np.dtype, Tables]:
         return {}
@@ -141,7 +146,7 @@ class Model:
         remedy = "set a discount below 1 with --discount or model.replace(discount=...)"
         if self.horizon is not None:
             raise InputError(
-                f"only infinite-horizon problems can be solved, and this has horizon {self.horizon}."
+                f"this needs an infinite horizon, and the model's is {self.horizon}."
             )
         if self.discount is None:
             raise InputError(f"the model has no discount and no horizon; {remedy}.")

@@ -10,6 +10,11 @@ _EPSILON = float(np.finfo(np.float64).eps)
 _DENSE_FROM = 0.1  # the density from which BLAS beats a sparse product
 
 
+def by_action(actions: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Each action that occurs, with the places where it does."""
+    return [(action, np.flatnonzero(actions == action)) for action in set(actions.tolist())]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exact:
     """Rows sum to 1 and rewards are maximised. `discount` is NaN where the model has none."""
@@ -43,12 +48,42 @@ class Exact:
         """The expected next value from each state, for [S'] or [B, S']."""
         return (self._operators[action][0] @ values.T).T
 
+    def joint(self, beliefs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """P(observation, next state) after one action for each belief: [B, Z, S']."""
+        joint = np.empty((len(beliefs), *self.likelihood.shape[1:]))
+        for action, rows in by_action(actions):
+            joint[rows] = self.push(beliefs[rows], action)[:, None] * self.likelihood[action]
+        return joint
+
+    def sample_posteriors(
+        self, beliefs: np.ndarray, actions: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """[B, S] beliefs after one action each and an observation drawn by its probability."""
+        posteriors = np.empty_like(beliefs)
+        for action, rows in by_action(actions):
+            predicted, likelihood = self.push(beliefs[rows], action), self.likelihood[action]
+            cumulative = (predicted @ likelihood.T).cumsum(axis=1)
+            seen = (cumulative <= rng.random((len(rows), 1)) * cumulative[:, -1:]).sum(axis=1)
+            posteriors[rows] = predicted * likelihood[seen]
+        return posteriors / posteriors.sum(axis=1, keepdims=True)
+
+    def one_step_joint(self) -> scipy.sparse.csr_array:
+        """P(observation, next state | action, state), as [A x Z x S, S']."""
+        blocks = [
+            scipy.sparse.csr_array((move.data * seen[move.indices], move.indices, move.indptr), move.shape, copy=True)
+            for move, likelihood in zip(self.moves, self.likelihood, strict=True)
+            for seen in likelihood
+        ]
+        for block in blocks:
+            block.eliminate_zeros()
+        return scipy.sparse.vstack(blocks, format="csr")
+
     def rounding(self, values: np.ndarray) -> float:
         """A bound on the float64 error of one backup of `values`, or of their mean at a belief.
 
         A sum of n terms is off by at most n half-epsilons of its magnitude, and so is a
-        renormalised row; the factor 2 covers bounds that chain two steps.
+        renormalised row. No backup chains more than eight such sums.
         """
         _, observations, states = self.likelihood.shape
         magnitude = max(values.max(), -values.min()) + np.abs(self.reward).max()
-        return float(2 * (states + observations + 4) * _EPSILON * magnitude)
+        return float(4 * (states + observations + 4) * _EPSILON * magnitude)

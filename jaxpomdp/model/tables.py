@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jaxpomdp.arrays import Array, contract, pick
 from jaxpomdp.model.sparse import Bucket, PaddedRows, SparseTransition
@@ -39,8 +38,9 @@ class SparseMoves(NamedTuple):
 def dense_rows(table: Array) -> PaddedRows:
     """An [A, S, N] table as one full bucket."""
     weights = table.reshape(-1, table.shape[-1])
-    columns = jnp.broadcast_to(jnp.arange(table.shape[-1], dtype=jnp.int32), weights.shape)
-    position = jnp.arange(len(weights), dtype=jnp.int32).reshape(table.shape[:2])
+    xp = table.__array_namespace__()
+    columns = xp.broadcast_to(xp.arange(table.shape[-1], dtype=xp.int32), weights.shape)
+    position = xp.arange(len(weights), dtype=xp.int32).reshape(table.shape[:2])
     return PaddedRows((Bucket(columns, weights),), position)
 
 

@@ -1,0 +1,115 @@
+"""Belief updates. A belief is [..., S]; leading axes broadcast against actions and observations.
+
+Concrete inputs are validated, and may use names. Everything works under jit, vmap and grad.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpomdp.arrays import Array, contract, is_traced
+from jaxpomdp.errors import ImpossibleObservation, InputError
+from jaxpomdp.model import Axes, Model, Tables, checks
+
+
+def normalise(joint: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """[..., S] over its sum, and that sum. No mass gives all zeros, with finite gradients."""
+    evidence = joint.sum(axis=-1)
+    return joint / jnp.where(evidence > 0, evidence, 1)[..., None], evidence
+
+
+@jax.jit
+def posterior(
+    tables: Tables, beliefs: jax.Array, actions: jax.Array, observations: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The core of `update`, on inputs that share their leading axes."""
+    return normalise(tables.weigh(tables.push(beliefs, actions), actions, observations))
+
+
+def posterior_or_prediction(
+    tables: Tables, beliefs: jax.Array, actions: jax.Array, observations: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """For episodes, which must go on: an impossible observation is flagged and counts as missed."""
+    predicted = tables.push(beliefs, actions)
+    updated, evidence = normalise(tables.weigh(predicted, actions, observations))
+    return jnp.where(evidence[..., None] > 0, updated, predicted), evidence <= 0
+
+
+@jax.jit
+def all_successors(tables: Tables, beliefs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The core of `successors`."""
+    return normalise(tables.weigh_all(tables.push_all(beliefs)))
+
+
+_predict = jax.jit(Tables.push)
+
+
+@jax.jit
+def _observation_probabilities(tables: Tables, beliefs: jax.Array, actions: jax.Array) -> jax.Array:
+    return tables.weigh_each(tables.push(beliefs, actions)[..., None, :], actions).sum(axis=-1)
+
+
+@jax.jit
+def _reward(tables: Tables, beliefs: jax.Array, actions: jax.Array) -> jax.Array:
+    return contract("...s,...s->...", beliefs, tables.reward[actions])
+
+
+def _broadcast(model: Model, belief: Any, *indices: Array) -> list[Any]:
+    """A checked belief and index arrays, on the same leading axes."""
+    belief = checks.beliefs(belief, model.states)
+    shapes = [belief.shape[:-1], *(index.shape for index in indices)]
+    try:
+        batch = np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise InputError(f"the inputs' batch shapes, {listed}, do not broadcast.") from None
+    wanted = [(belief, (*batch, model.num_states)), *((index, batch) for index in indices)]
+    return [array.__array_namespace__().broadcast_to(array, shape) for array, shape in wanted]
+
+
+def impossible(axes: Axes, action: int, observation: int, at: str = "") -> ImpossibleObservation:
+    return ImpossibleObservation(
+        f"{axes.observations.describe(observation)} is impossible after "
+        f"{axes.actions.describe(action)} from this belief{at}."
+    )
+
+
+def predict(model: Model, belief: Any, action: Any) -> jax.Array:
+    """The distribution of the next state, before anything is observed: [..., S]."""
+    return _predict(model.tables(), *_broadcast(model, belief, model.actions.indices(action)))
+
+
+def update(model: Model, belief: Any, action: Any, observation: Any) -> tuple[jax.Array, jax.Array]:
+    """The posterior, [..., S], and the evidence P(observation | belief, action), [...].
+
+    An impossible observation raises `ImpossibleObservation`. Under a trace it gives evidence 0
+    and an all-zero belief.
+    """
+    belief, action, observation = _broadcast(
+        model, belief, model.actions.indices(action), model.observations.indices(observation)
+    )
+    updated, evidence = posterior(model.tables(), belief, action, observation)
+    if not is_traced(evidence):
+        for at in map(tuple, np.argwhere(np.asarray(evidence) <= 0)[:1].tolist()):
+            place = f" (batch entry {list(at)})" if at else ""
+            raise impossible(model.axes, int(action[at]), int(observation[at]), place)
+    return updated, evidence
+
+
+def observation_probabilities(model: Model, belief: Any, action: Any) -> jax.Array:
+    """P(observation | belief, action) for every observation: [..., Z]."""
+    inputs = _broadcast(model, belief, model.actions.indices(action))
+    return _observation_probabilities(model.tables(), *inputs)
+
+
+def successors(model: Model, belief: Any) -> tuple[jax.Array, jax.Array]:
+    """Every posterior, [..., A, Z, S], and its probability, [..., A, Z]. Impossible ones are 0."""
+    return all_successors(model.tables(), *_broadcast(model, belief))
+
+
+def belief_reward(model: Model, belief: Any, action: Any) -> jax.Array:
+    """The expected immediate reward, or cost in a cost model: [...]."""
+    inputs = _broadcast(model, belief, model.actions.indices(action))
+    return model.sign * _reward(model.tables(), *inputs)

@@ -1,0 +1,77 @@
+"""The fully observed problem, in float64 on the host. Numbers are in the model's own sense."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from jaxpomdp.fixed_point import Iterate, fixed_point, iterates
+from jaxpomdp.model import Exact, Model, checks
+
+_DIRECT_UP_TO_STATES = 1500  # up to here a dense solve is quick at any discount
+
+
+class MDPSolution(NamedTuple):
+    values: np.ndarray  # [S]
+    q_values: np.ndarray  # [A, S]
+    policy: np.ndarray  # [S] the action that is best by q_values
+
+
+def q_backup(exact: Exact, values: np.ndarray) -> np.ndarray:
+    """[S] to [A, S]."""
+    return exact.reward + exact.discount * (exact.transition @ values).reshape(exact.reward.shape)
+
+
+def value_iterates(exact: Exact, tolerance: float) -> Iterator[Iterate]:
+    """Iterates on [S], ending within `tolerance` of the optimal values."""
+    start = exact.reward.max(axis=0) + exact.reward.mean() * exact.discount / (1 - exact.discount)
+    return iterates(lambda v: q_backup(exact, v).max(axis=0), start, tolerance * (1 - exact.discount))
+
+
+def _policy_values(exact: Exact, chances: np.ndarray, guess: np.ndarray) -> np.ndarray:
+    """[S], for [S, A] action probabilities."""
+    mixture = scipy.sparse.hstack([scipy.sparse.diags_array(chance) for chance in chances.T])
+    moves, reward = mixture.tocsr() @ exact.transition, mixture @ exact.reward.ravel()
+    if len(reward) <= _DIRECT_UP_TO_STATES:
+        return np.linalg.solve(np.eye(len(reward)) - exact.discount * moves.toarray(), reward)
+    return fixed_point(lambda v: reward + exact.discount * (moves @ v), guess, 0).image
+
+
+def _solution(model: Model, values: np.ndarray) -> MDPSolution:
+    q_values = q_backup(model.exact, values)
+    return MDPSolution(model.sign * values, model.sign * q_values, q_values.argmax(axis=0))
+
+
+def value_iteration(model: Model, *, tolerance: float = 1e-9) -> MDPSolution:
+    """The optimal V and Q, to within `tolerance` times the range of the rewards."""
+    model.require_discounted()
+    for last in value_iterates(model.exact, tolerance * np.ptp(model.exact.reward)):  # noqa: B007
+        pass
+    return _solution(model, last.image)
+
+
+def evaluate_policy(model: Model, policy: Any) -> MDPSolution:
+    """V and Q of a policy: [S] actions, by index or name, or [S, A] probabilities."""
+    model.require_discounted()
+    if np.asarray(policy, dtype=object).ndim == 1:
+        policy = np.eye(model.num_actions)[model.actions.indices(policy)]
+    chances = np.asarray(checks.action_probabilities(policy, model.axes))
+    return _solution(model, _policy_values(model.exact, chances, np.zeros(model.num_states)))
+
+
+def policy_iteration(model: Model) -> MDPSolution:
+    """The optimal V and Q, by improving a policy until no action gains more than rounding."""
+    model.require_discounted()
+    exact = model.exact
+    policy, values = exact.reward.argmax(axis=0), np.zeros(model.num_states)
+    while True:
+        improved = _policy_values(exact, np.eye(model.num_actions)[policy], values)
+        q_values = q_backup(exact, improved)
+        held = np.take_along_axis(q_values, policy[None], axis=0)[0]
+        # Gains within the evaluation's own error could switch between tied actions for ever.
+        noise = exact.rounding(improved) + 2 * np.abs(held - improved).max() / (1 - exact.discount)
+        gains = q_values.max(axis=0) > held + noise
+        if not gains.any():
+            return _solution(model, improved)
+        policy, values = np.where(gains, q_values.argmax(axis=0), policy), improved

@@ -1,0 +1,60 @@
+"""Each bound run to convergence, for use outside a solve."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxpomdp.bounds.ceiling import Ceiling, Stage
+from jaxpomdp.bounds.pessimistic import blind_graph
+from jaxpomdp.errors import InputError
+from jaxpomdp.model import Model, checks
+from jaxpomdp.policy.graph import PolicyGraph
+
+_TOLERANCE = 1e-7  # as a share of the range of the rewards
+_TIB_BYTES = 8 << 30
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bound:
+    """An optimistic bound: above the optimal reward, or below the optimal cost."""
+
+    model: Model
+    ceiling: Ceiling = dataclasses.field(repr=False)
+
+    def value(self, belief: Any) -> np.ndarray:
+        """The bound at concrete [..., S] beliefs: [...]."""
+        beliefs = np.asarray(checks.beliefs(belief, self.model.states))
+        values = self.ceiling.at(beliefs.reshape(-1, self.model.num_states))
+        return self.model.sign * values.reshape(beliefs.shape[:-1])[()]
+
+
+def _converged(model: Model, stage: Stage) -> Bound:
+    model.require_discounted()
+    ceiling = Ceiling(model.exact)
+    for _ in ceiling.steps(stage, _TOLERANCE * np.ptp(model.exact.reward), _TIB_BYTES):
+        pass
+    if ceiling.stage != stage:
+        raise InputError(f"TIB would need more than {_TIB_BYTES >> 30} GiB here; use fib.")
+    return Bound(model, ceiling)
+
+
+def blind(model: Model) -> PolicyGraph:
+    """The best action repeated for ever: a policy that earns its own `value` at any belief."""
+    model.require_discounted()
+    return blind_graph(model)[0]
+
+
+def qmdp(model: Model) -> Bound:
+    """The value if the state were seen from the next step on."""
+    return _converged(model, "qmdp")
+
+
+def fib(model: Model) -> Bound:
+    """The fast informed bound: the value if each state were seen one step late."""
+    return _converged(model, "fib")
+
+
+def tib(model: Model) -> Bound:
+    """The tighter informed bound: the value if each state were seen two steps late."""
+    return _converged(model, "tib")

@@ -1,0 +1,77 @@
+"""Fixed points of discounted backups on the host, and what any iterate proves about them."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+_MEMORY = 10  # past steps that Anderson acceleration combines
+_NOISE = 16 * np.finfo(np.float64).eps
+
+
+class Iterate(NamedTuple):
+    """`image` is the backup of `point`."""
+
+    point: np.ndarray
+    image: np.ndarray
+    least: float  # of image - point
+    most: float
+
+    def interval(self, discount: float, rounding: float = 0.0) -> tuple[float, float]:
+        """The range of (fixed point - image), for a monotone backup that discounts constants."""
+        low, high = discount * self.least - rounding, discount * self.most + rounding
+        return low / (1 - discount), high / (1 - discount)
+
+
+def iterates(
+    backup: Callable[[np.ndarray], np.ndarray], point: np.ndarray, tolerance: float
+) -> Iterator[Iterate]:
+    """Anderson-accelerated iteration, until no residual exceeds `tolerance` or float64 noise.
+
+    Extrapolation can stray on a backup with a max. It then gives way, for a growing number of
+    steps, to plain iteration from the best point so far, which always contracts.
+    """
+    residual_steps, image_steps = np.empty((2, _MEMORY, point.size))
+    gram = np.zeros((_MEMORY, _MEMORY))
+    best_size, best_image = np.inf, point
+    previous: tuple[np.ndarray, np.ndarray] | None = None
+    stored = misses = plain_steps = failures = 0
+    while True:
+        image = backup(point)
+        residual = (image - point).ravel()
+        current = Iterate(point, image, float(residual.min()), float(residual.max()))
+        yield current
+        size = max(current.most, -current.least)
+        if size <= max(tolerance, _NOISE * np.abs(image).max()):
+            return
+        if size < best_size:
+            best_size, best_image, misses = size, image, 0
+        else:
+            misses += 1
+        if misses > 2 * _MEMORY:
+            if previous is None:  # plain steps stall only at the limit of float64
+                return
+            failures += 1
+            image, previous, stored, misses, plain_steps = best_image, None, 0, 0, 4 << failures
+        if plain_steps:
+            point, plain_steps = image, plain_steps - 1
+            continue
+        point = image
+        if previous is not None:
+            slot, stored = stored % _MEMORY, stored + 1
+            used = min(stored, _MEMORY)
+            residual_steps[slot], image_steps[slot] = residual - previous[0], (image - previous[1]).ravel()
+            gram[slot, :used] = gram[:used, slot] = residual_steps[:used] @ residual_steps[slot]
+            ridge = np.diag(1e-12 * gram.diagonal()[:used] + 1e-14 * size**2 + 1e-300)
+            weights = np.linalg.solve(gram[:used, :used] + ridge, residual_steps[:used] @ residual)
+            point = image - (weights @ image_steps[:used]).reshape(image.shape)
+        previous = residual, image
+
+
+def fixed_point(
+    backup: Callable[[np.ndarray], np.ndarray], point: np.ndarray, tolerance: float
+) -> Iterate:
+    """The last of `iterates`."""
+    for last in iterates(backup, point, tolerance):  # noqa: B007
+        pass
+    return last

@@ -1,0 +1,41 @@
+"""The closed policy graph that `solve` returns."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from jaxpomdp.arrays import Array
+from jaxpomdp.model import Model, Names, checks
+from jaxpomdp.policy.vectors import AlphaVectors
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PolicyGraph(AlphaVectors):
+    """Nodes with an action, a vector, and one successor for each observation.
+
+    Two ways of running it earn what `verify` reports: start at the best node and follow the
+    links, or take the best node's action at every belief.
+    """
+
+    links: Array  # [K, Z]
+
+    def check_fits(self, model: Model) -> None:
+        super().check_fits(model)
+        nodes = Names("node", len(self.actions))
+        shape = (len(nodes), model.num_observations)
+        checks.require_shape("the policy's links", self.links.shape, shape, "node, observation")
+        nodes.indices(self.links)
+
+
+def reachable(links: np.ndarray, roots: np.ndarray) -> np.ndarray:
+    """The nodes that [K, Z] links lead to from `roots`, in order. A link of -1 leads nowhere."""
+    seen = np.zeros(len(links) + 1, bool)
+    seen[-1] = True
+    frontier = roots
+    while frontier.size:
+        seen[frontier] = True
+        targets = links[frontier].ravel()
+        frontier = np.unique(targets[~seen[targets]])
+    return np.flatnonzero(seen[:-1])

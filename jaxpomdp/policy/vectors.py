@@ -1,0 +1,65 @@
+"""Policies that act by the best of a set of alpha vectors."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpomdp.arrays import Array, best_on_host, contract, is_traced
+from jaxpomdp.backups import best_vectors
+from jaxpomdp.errors import InputError
+from jaxpomdp.model import Model, Names, checks
+from jaxpomdp.model.core import Objective, sign_of
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class AlphaVectors:
+    """A piecewise-linear value function and its greedy policy. By itself it promises nothing."""
+
+    vectors: Array  # [K, S], always maximised: negated costs for a cost model
+    actions: Array  # [K]
+    objective: Objective = dataclasses.field(
+        default="reward", kw_only=True, metadata={"static": True}
+    )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(vectors={np.shape(self.vectors)}, {self.objective})"
+
+    def value(self, belief: Any) -> Array:
+        """The value at [..., S] beliefs, [...], as a reward or a cost like the model's."""
+        return sign_of(self.objective) * self.best(belief)[0]
+
+    def action(self, belief: Any) -> Array:
+        """The index of the action to take at [..., S] beliefs: [...]."""
+        index = self.best(belief)[1]
+        return jnp.asarray(self.actions)[index] if is_traced(index) else self.actions[index]
+
+    def best(self, belief: Any) -> tuple[Array, Array]:
+        """The largest product with [..., S] beliefs, and the vector that has it: [...] each."""
+        beliefs = checks.beliefs(belief, Names("state", self.vectors.shape[-1]))
+        if not (isinstance(self.vectors, np.ndarray) and isinstance(beliefs, np.ndarray)):
+            return _best_on_device(beliefs, self.vectors)
+        values, indices = best_on_host(beliefs.reshape(-1, beliefs.shape[-1]), self.vectors)
+        return values.reshape(beliefs.shape[:-1])[()], indices.reshape(beliefs.shape[:-1])[()]
+
+    def check_fits(self, model: Model) -> None:
+        """Refuse a policy whose sizes or objective are not this model's."""
+        count = len(self.actions)
+        if count == 0:
+            raise InputError("the policy has no vectors.")
+        shape = (count, model.num_states)
+        checks.require_shape("the policy", self.vectors.shape, shape, "vector, state")
+        model.actions.indices(self.actions)
+        if self.objective != model.objective:
+            raise InputError(
+                f"the policy is for {self.objective}s, and the model has {model.objective}s."
+            )
+
+
+@jax.jit
+def _best_on_device(beliefs: jax.Array, vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
+    indices = best_vectors(beliefs, vectors, len(vectors))
+    return contract("...s,...s->...", beliefs, vectors[indices]), indices
