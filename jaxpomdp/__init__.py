@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxpomdp import baselines, bounds, domains
-    from jaxpomdp.belief import belief_reward, observation_probabilities, predict, successors, update
+    from jaxpomdp.belief import (
+        belief_reward,
+        observation_probabilities,
+        predict,
+        successors,
+        update,
+    )
     from jaxpomdp.bounds import mdp
     from jaxpomdp.errors import ImpossibleObservation, InputError
     from jaxpomdp.filtering import filter
@@ -22,8 +28,8 @@ if TYPE_CHECKING:
     from jaxpomdp.simulation import Simulation, simulate
     from jaxpomdp.solvers import expanders
     from jaxpomdp.solvers.anytime import solve
-    from jaxpomdp.solvers.episodes import sample_beliefs
     from jaxpomdp.solvers.pure import backup, pbvi
+    from jaxpomdp.solvers.sampled import sample_beliefs
     from jaxpomdp.solvers.search import Search
     from jaxpomdp.solvers.solution import Solution, Status
 
@@ -47,13 +53,13 @@ _NAMES_BY_MODULE = {
     "policy.vectors": ["AlphaVectors"],
     "simulation": ["Simulation", "simulate"],
     "solvers.anytime": ["solve"],
-    "solvers.episodes": ["sample_beliefs"],
+    "solvers.sampled": ["sample_beliefs"],
     "solvers.pure": ["backup", "pbvi"],
     "solvers.search": ["Search"],
     "solvers.solution": ["Solution", "Status"],
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
-__all__ = [*_MODULES, *_HOMES]  # noqa: PLE0604
+__all__ = [*_MODULES, *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -27,7 +27,7 @@ def on_cpu() -> bool:
 
 def page_size() -> int:
     """Vectors scored at once: what fits a CPU's cache, or enough to fill an accelerator."""
-    return 128 if on_cpu() else 1024
+    return 64 if on_cpu() else 1024
 
 
 def tile_bytes(shape: tuple[int, ...]) -> int:

@@ -1,6 +1,7 @@
 """The errors that bad input raises. The command line prints these without a traceback."""
 
 import numbers
+import os
 
 
 class InputError(ValueError):
@@ -20,8 +21,28 @@ class ImpossibleObservation(InputError):
     """An observation that has probability zero after this action from this belief."""
 
 
-def require_count(name: str, value: object, least: int = 1) -> int:
-    """`value` as an int, provided that it is a whole number of at least `least`."""
+def printable(text: str) -> str:
+    """A user's text for a terminal: as it is, unless it holds control characters."""
+    return text if text.isprintable() else repr(text)
+
+
+def file_error(
+    path: str | os.PathLike[str], message: object, line: int | None = None
+) -> InputError:
+    shown = printable(os.fsdecode(path))
+    return InputError(f"{shown}: {message}" if line is None else f"{shown}:{line}: {message}")
+
+
+def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    """`value` as an int, provided that it is a whole number in range."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if most is not None and int(value) > most:
+        raise InputError(f"{name} must be at most {most:,}, not {int(value):,}.")
     return int(value)
+
+
+def require_amount(name: str, value: object) -> float:
+    if not (isinstance(value, numbers.Real) and float(value) >= 0):
+        raise InputError(f"{name} must be a number, 0 or more, not {value!r}.")
+    return float(value)

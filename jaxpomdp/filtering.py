@@ -34,7 +34,10 @@ def filter(
     first = tables.start if start is None else checks.beliefs(start, model.states, "start")
     if first.ndim > 1:
         checks.require_shape("start", first.shape, (*batch, model.num_states), "..., state")
-    indices = _indices(model.actions, actions, real), _indices(model.observations, observations, real)
+    indices = (
+        _indices(model.actions, actions, real),
+        _indices(model.observations, observations, real),
+    )
     return _filter(tables, first, *indices, real)
 
 

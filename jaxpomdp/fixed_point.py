@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_MEMORY = 10  # past steps that Anderson acceleration combines
+_MEMORY = 8  # past steps that Anderson acceleration combines
 _NOISE = 16 * np.finfo(np.float64).eps
 
 
@@ -60,7 +60,10 @@ def iterates(
         if previous is not None:
             slot, stored = stored % _MEMORY, stored + 1
             used = min(stored, _MEMORY)
-            residual_steps[slot], image_steps[slot] = residual - previous[0], (image - previous[1]).ravel()
+            residual_steps[slot], image_steps[slot] = (
+                residual - previous[0],
+                (image - previous[1]).ravel(),
+            )
             gram[slot, :used] = gram[:used, slot] = residual_steps[:used] @ residual_steps[slot]
             ridge = np.diag(1e-12 * gram.diagonal()[:used] + 1e-14 * size**2 + 1e-300)
             weights = np.linalg.solve(gram[:used, :used] + ridge, residual_steps[:used] @ residual)

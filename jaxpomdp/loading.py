@@ -3,9 +3,9 @@
 import os
 
 from jaxpomdp import domains
-from jaxpomdp.errors import InputError
+from jaxpomdp.errors import InputError, file_error
 from jaxpomdp.formats.pomdp import read_pomdp
-from jaxpomdp.formats.text import file_error, read_text
+from jaxpomdp.formats.text import read_text
 from jaxpomdp.model import Model
 
 

@@ -26,7 +26,9 @@ def q_backup(exact: Exact, values: np.ndarray) -> np.ndarray:
 def value_iterates(exact: Exact, tolerance: float) -> Iterator[Iterate]:
     """Iterates on [S], ending within `tolerance` of the optimal values."""
     start = exact.reward.max(axis=0) + exact.reward.mean() * exact.discount / (1 - exact.discount)
-    return iterates(lambda v: q_backup(exact, v).max(axis=0), start, tolerance * (1 - exact.discount))
+    return iterates(
+        lambda v: q_backup(exact, v).max(axis=0), start, tolerance * (1 - exact.discount)
+    )
 
 
 def _policy_values(exact: Exact, chances: np.ndarray, guess: np.ndarray) -> np.ndarray:

@@ -36,7 +36,9 @@ class Posteriors:
         """An upper estimate, from the sizes alone, of the memory that the bound takes."""
         actions = len(exact.reward)
         observations_after = np.count_nonzero(exact.likelihood, axis=1)  # [A, S']
-        entries = sum(observations_after[a, move.indices].sum() for a, move in enumerate(exact.moves))
+        entries = sum(
+            observations_after[a, move.indices].sum() for a, move in enumerate(exact.moves)
+        )
         rows = min(entries, exact.likelihood.size)
         return int(64 * entries + 8 * actions * (2 * exact.likelihood.size + 28 * rows))
 
@@ -94,7 +96,9 @@ class TwoStepBound:
 
 
 def _rounding(exact: Exact, q_values: np.ndarray) -> float:
-    return exact.rounding(q_values) + 2 * _CUT * (np.abs(q_values).max() + np.abs(exact.reward).max())
+    return exact.rounding(q_values) + 2 * _CUT * (
+        np.abs(q_values).max() + np.abs(exact.reward).max()
+    )
 
 
 def tib_sequence(

@@ -6,7 +6,7 @@ import gzip
 import zlib
 from collections.abc import Iterator
 
-from jaxpomdp.errors import InputError
+from jaxpomdp.errors import file_error
 
 MAX_BYTES = 1 << 30  # after decompression
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -21,11 +21,6 @@ def shortened(text: str) -> str:
 def quoted(text: str) -> str:
     """A user's text for a message: short, with control characters escaped."""
     return repr(shortened(text))
-
-
-def file_error(path: str, message: object, line: int | None = None) -> InputError:
-    shown = path if path.isprintable() else repr(path)
-    return InputError(f"{shown}: {message}" if line is None else f"{shown}:{line}: {message}")
 
 
 def read_text(path: str) -> str:

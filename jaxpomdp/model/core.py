@@ -145,9 +145,7 @@ class Model:
         """Refuse a model that has no infinite-horizon value."""
         remedy = "set a discount below 1 with --discount or model.replace(discount=...)"
         if self.horizon is not None:
-            raise InputError(
-                f"this needs an infinite horizon, and the model's is {self.horizon}."
-            )
+            raise InputError(f"this needs an infinite horizon, and the model's is {self.horizon}.")
         if self.discount is None:
             raise InputError(f"the model has no discount and no horizon; {remedy}.")
         if not is_traced(self.discount) and self.discount >= 1:

@@ -15,7 +15,16 @@ from jaxpomdp.model.limits import check_entries
 from jaxpomdp.model.names import Axes
 from jaxpomdp.model.sparse import SparseTransition
 
-_FIELDS = "transition observation reward cost start discount horizon terminal_value".split()
+_FIELDS = [
+    "transition",
+    "observation",
+    "reward",
+    "cost",
+    "start",
+    "discount",
+    "horizon",
+    "terminal_value",
+]
 # Gathers cost far more per entry than a matrix product, so small or full tables go dense.
 _DENSE_UP_TO_STATES = 256
 _DENSE_FROM_DENSITY = 0.05

@@ -12,7 +12,13 @@ _DENSE_FROM = 0.1  # the density from which BLAS beats a sparse product
 
 def by_action(actions: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """Each action that occurs, with the places where it does."""
-    return [(action, np.flatnonzero(actions == action)) for action in set(actions.tolist())]
+    return [(action, (actions == action).nonzero()[0]) for action in set(actions.tolist())]
+
+
+def draw(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """One index for each row of [B, N] probabilities."""
+    cumulative = chances.cumsum(axis=1)
+    return (cumulative > rng.random((len(chances), 1)) * cumulative[:, -1:]).argmax(axis=1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,9 +46,12 @@ class Exact:
         ]
         return [(move, move.T) for move in chosen]
 
-    def push(self, beliefs: np.ndarray, action: int) -> np.ndarray:
-        """The next state's distribution, for [S] or [B, S]."""
-        return (self._operators[action][1] @ beliefs.T).T
+    def push(self, beliefs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """The next state's distribution: [B, S] and [B] to [B, S']."""
+        predicted = np.empty(beliefs.shape)
+        for action, rows in by_action(actions):
+            predicted[rows] = (self._operators[action][1] @ beliefs[rows].T).T
+        return predicted
 
     def pull(self, values: np.ndarray, action: int) -> np.ndarray:
         """The expected next value from each state, for [S'] or [B, S']."""
@@ -50,27 +59,40 @@ class Exact:
 
     def joint(self, beliefs: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """P(observation, next state) after one action for each belief: [B, Z, S']."""
-        joint = np.empty((len(beliefs), *self.likelihood.shape[1:]))
-        for action, rows in by_action(actions):
-            joint[rows] = self.push(beliefs[rows], action)[:, None] * self.likelihood[action]
+        joint = self.likelihood[actions]
+        joint *= self.push(beliefs, actions)[:, None]
         return joint
 
-    def sample_posteriors(
-        self, beliefs: np.ndarray, actions: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray:
-        """[B, S] beliefs after one action each and an observation drawn by its probability."""
-        posteriors = np.empty_like(beliefs)
-        for action, rows in by_action(actions):
-            predicted, likelihood = self.push(beliefs[rows], action), self.likelihood[action]
-            cumulative = (predicted @ likelihood.T).cumsum(axis=1)
-            seen = (cumulative <= rng.random((len(rows), 1)) * cumulative[:, -1:]).sum(axis=1)
-            posteriors[rows] = predicted * likelihood[seen]
-        return posteriors / posteriors.sum(axis=1, keepdims=True)
+    def update(
+        self, beliefs: np.ndarray, actions: np.ndarray, observations: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """[B, S] posteriors and [B] evidence. Where the evidence is 0, the prediction stands."""
+        predicted = self.push(beliefs, actions)
+        joint = predicted * self.likelihood[actions, observations]
+        evidence = joint.sum(axis=1, keepdims=True)
+        return np.divide(joint, evidence, out=predicted, where=evidence > 0), evidence[:, 0]
+
+    def sample(
+        self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A next state and an observation for each of [B] states and actions."""
+        rows, starts = actions * len(self.start) + states, self.transition.indptr
+        entries = self._running_total.searchsorted(rows + rng.random(len(rows)))
+        entries = np.minimum(np.maximum(entries, starts[rows]), starts[rows + 1] - 1)
+        reached = self.transition.indices[entries]
+        return reached, draw(self.likelihood[actions, :, reached], rng)
+
+    @functools.cached_property
+    def _running_total(self) -> np.ndarray:
+        """Over all transitions. Each row adds 1, so row r covers r to r + 1."""
+        return self.transition.data.cumsum()
 
     def one_step_joint(self) -> scipy.sparse.csr_array:
         """P(observation, next state | action, state), as [A x Z x S, S']."""
         blocks = [
-            scipy.sparse.csr_array((move.data * seen[move.indices], move.indices, move.indptr), move.shape, copy=True)
+            scipy.sparse.csr_array(
+                (move.data * seen[move.indices], move.indices, move.indptr), move.shape, copy=True
+            )
             for move, likelihood in zip(self.moves, self.likelihood, strict=True)
             for seen in likelihood
         ]

@@ -71,10 +71,10 @@ class Names:
         """`index` over an array of any shape. Traced indices pass unchecked."""
         if isinstance(keys, Array) and is_traced(keys):
             return keys
-        if np.asarray(keys).dtype.kind not in "iu":
+        array = np.asarray(keys)
+        if array.dtype.kind not in "iu":
             items = np.asarray(keys, dtype=object)
             return np.array([self.index(key) for key in items.flat], np.int32).reshape(items.shape)
-        array = np.asarray(keys)
         if array.size:
             self.index(array.min())
             self.index(array.max())

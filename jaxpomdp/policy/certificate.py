@@ -3,10 +3,9 @@
 import numpy as np
 
 from jaxpomdp.arrays import batches
-from jaxpomdp.errors import InputError
 from jaxpomdp.model import Exact, Model
 from jaxpomdp.model.exact import by_action
-from jaxpomdp.policy.graph import PolicyGraph
+from jaxpomdp.policy.graph import PolicyGraph, require_graph
 
 
 def backup_through(exact: Exact, vectors: np.ndarray, action: int, links: np.ndarray) -> np.ndarray:
@@ -51,14 +50,10 @@ def verify(model: Model, policy: PolicyGraph) -> float:
     Recomputed in float64, rounding included. The policy's vectors are only a guess: wrong ones
     weaken the guarantee and cannot make it false.
     """
-    if not isinstance(policy, PolicyGraph):
-        raise InputError(
-            f"only a PolicyGraph, as `solve` returns, can be verified, not {type(policy).__name__}."
-        )
     model.require_discounted()
-    policy.check_fits(model)
+    require_graph(model, policy)
     vectors = np.asarray(policy.vectors, dtype=np.float64)
-    if not np.abs(vectors).max() < 1e200:
-        raise InputError("the policy's vectors are not all finite and of a sensible size.")
-    excess = overstatement(model.exact, vectors, np.asarray(policy.actions), np.asarray(policy.links))
+    excess = overstatement(
+        model.exact, vectors, np.asarray(policy.actions), np.asarray(policy.links)
+    )
     return model.sign * float((vectors @ model.exact.start).max() - excess)

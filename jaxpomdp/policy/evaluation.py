@@ -1,5 +1,6 @@
 """The values of a policy graph's nodes, by Gauss-Seidel passes in the order of the nodes."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,12 +21,16 @@ class Evaluation:
         self.vectors = guess.copy()  # [K, S]
         looks_ahead = links >= np.arange(len(links))[:, None]
         self._unknown = np.unique(links[looks_ahead])
-        latest_needed = np.where(looks_ahead, -1, links)
         self._layers = [
-            [(action, layer[rows], links[layer[rows]]) for action, rows in by_action(actions[layer])]
-            for layer in _layers(latest_needed.max(axis=1))
+            [
+                (action, layer[rows], links[layer[rows]])
+                for action, rows in by_action(actions[layer])
+            ]
+            for layer in _layers(np.where(looks_ahead, -1, links))
         ]
-        self.calls_per_pass = sum(map(len, self._layers))
+        moves = min(exact.transition.nnz / len(exact.reward), guess.shape[1] ** 2 / 8)
+        floats = len(actions) * (exact.likelihood[0].size + moves) + 16 * guess[self._unknown].size
+        self.work_per_pass = 2e-5 * (4 + sum(map(len, self._layers))) + 1e-9 * floats  # nominal s
 
     def passes(self, tolerance: float) -> Iterator[float]:
         """Improve `vectors`, yielding after each pass, until no residual exceeds `tolerance`."""
@@ -40,10 +45,14 @@ class Evaluation:
         return self.vectors[self._unknown]
 
 
-def _layers(latest_needed: np.ndarray) -> list[np.ndarray]:
-    """Runs of consecutive nodes in which none needs an earlier node of the same run."""
-    firsts = [0]
-    for node, needed in enumerate(latest_needed.tolist()):
-        if needed >= firsts[-1]:
+def _layers(needs: np.ndarray) -> list[np.ndarray]:
+    """The nodes, grouped by their longest chain of [K, Z] links to earlier ones (-1 for none)."""
+    firsts = [0]  # of runs of nodes that do not need each other
+    for node, latest in enumerate(needs.max(axis=1).tolist()):
+        if latest >= firsts[-1]:
             firsts.append(node)
-    return np.split(np.arange(len(latest_needed)), firsts[1:])
+    depths = np.zeros(len(needs) + 1, np.intp)  # the last entry serves links of -1
+    for first, end in itertools.pairwise([*firsts, len(needs)]):
+        depths[first:end] = depths[needs[first:end]].max(axis=1) + 1
+    order = np.argsort(depths[:-1], kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(depths[order])) + 1)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxpomdp.arrays import Array
+from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, Names, checks
 from jaxpomdp.policy.vectors import AlphaVectors
 
@@ -27,6 +28,14 @@ class PolicyGraph(AlphaVectors):
         shape = (len(nodes), model.num_observations)
         checks.require_shape("the policy's links", self.links.shape, shape, "node, observation")
         nodes.indices(self.links)
+
+
+def require_graph(model: Model, policy: object) -> None:
+    if not isinstance(policy, PolicyGraph):
+        raise InputError(
+            f"this needs a PolicyGraph, such as solution.policy, not {type(policy).__name__}."
+        )
+    policy.check_fits(model)
 
 
 def reachable(links: np.ndarray, roots: np.ndarray) -> np.ndarray:

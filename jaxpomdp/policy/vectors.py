@@ -45,6 +45,11 @@ class AlphaVectors:
         values, indices = best_on_host(beliefs.reshape(-1, beliefs.shape[-1]), self.vectors)
         return values.reshape(beliefs.shape[:-1])[()], indices.reshape(beliefs.shape[:-1])[()]
 
+    def rescaled(self) -> "AlphaVectors":
+        """The same choices from vectors of size about 1, which float32 can still tell apart."""
+        centred = self.vectors - self.vectors.max(axis=0)
+        return AlphaVectors(centred / (-centred.min() or 1), self.actions)
+
     def check_fits(self, model: Model) -> None:
         """Refuse a policy whose sizes or objective are not this model's."""
         count = len(self.actions)
@@ -52,6 +57,8 @@ class AlphaVectors:
             raise InputError("the policy has no vectors.")
         shape = (count, model.num_states)
         checks.require_shape("the policy", self.vectors.shape, shape, "vector, state")
+        if not (is_traced(self.vectors) or float(np.abs(self.vectors).max()) < 1e200):
+            raise InputError("the policy's vectors are not all finite and of a sensible size.")
         model.actions.indices(self.actions)
         if self.objective != model.objective:
             raise InputError(

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
-from jaxpomdp.errors import InputError, require_count
+from jaxpomdp.errors import InputError, require_amount, require_count
 from jaxpomdp.model import Model, Names, checks
 from jaxpomdp.solvers.methods import METHODS
 from jaxpomdp.solvers.run import Run
 from jaxpomdp.solvers.search import Expand, Search
 from jaxpomdp.solvers.solution import Solution
-from jaxpomdp.solvers.stopping import Stopping, require_amount
+from jaxpomdp.solvers.stopping import Stopping
 
 DEFAULT_MEMORY = 4e9
 

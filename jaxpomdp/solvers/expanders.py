@@ -7,6 +7,7 @@ from jaxpomdp.solvers.search import Search
 
 _RANDOM_BELIEFS = 1024
 import os
+
 P = lambda k, d: float(os.environ.get(k, d))
 
 
@@ -15,13 +16,26 @@ def _effective_horizon(search: Search) -> float:
 
 
 def guided_episodes(search: Search) -> np.ndarray:
-    """Episodes that mostly follow the policy. Optimistic ones find rewards that it has not."""
-    rng, count = search.rng, search.batch
+    """Episodes that mostly follow the policy. Optimistic ones find rewards that it has not, and
+    those that wander first find information that no optimist would go out of its way for."""
+    rng, count, horizon = search.rng, search.batch, _effective_horizon(search)
     is_long = search.round % 8 == 7  # for rewards that lie deep
-    steps = min(4 * _effective_horizon(search), 512) if is_long else min(2 * _effective_horizon(search), P("D", 96))
-    optimism = P("OPT", 0.15) + 0.35 / (1 + search.round / 2)
-    guides = rng.choice(["policy", "qmdp", "state"], count, p=[1 - 2 * optimism, optimism, optimism])
-    return search.episodes(count, max(4, round(steps)), guides, explore=P("EX", 0.1) * rng.random(count) ** 2)
+    steps = max(4, round(min(4 * horizon, 512) if is_long else min(2 * horizon, P("D", 96))))
+    optimism = P("OPT", 0.2) + 0.3 / (1 + search.round / 2)
+    guides = rng.choice(
+        ["policy", "qmdp", "state"], count, p=[1 - 2 * optimism, optimism, optimism]
+    )
+    wanders_for = (
+        (rng.random(count) < P("WA", 0.6))
+        * (guides != "policy")
+        * (search.round > 0)
+        * rng.integers(steps // 2, size=count)
+    )
+    guides = np.where(np.arange(steps)[:, None] < wanders_for, "wander", guides)
+    beliefs = search.episodes(count, steps, guides, explore=P("EX", 0.1) * rng.random(count) ** 2)
+    # An episode that has been absorbed repeats one belief, which needs one backup.
+    signatures = beliefs @ rng.random(search.model.num_states)
+    return beliefs[np.abs(np.diff(signatures, axis=0, prepend=-1)) > 1e-12]
 
 
 def random_episodes(search: Search) -> np.ndarray:

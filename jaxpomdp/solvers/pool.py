@@ -9,13 +9,13 @@ from jaxpomdp.solvers.device import Device
 from jaxpomdp.solvers.history import History, Nodes
 from jaxpomdp.solvers.sizes import Sizes
 
-_CALL_SECONDS = 3e-4  # nominal cost of a tile beyond its arithmetic
+_CALL_SECONDS = 7e-4  # nominal cost of a tile beyond its arithmetic
 
 
-def summed_by(groups: np.ndarray, rows: np.ndarray, count: int, weights: np.ndarray) -> np.ndarray:
-    """[count, S]: the weighted sum of the [N, S] rows in each group."""
-    columns = np.arange(len(rows) + 1)
-    return scipy.sparse.csc_array((weights, groups, columns), (count, len(rows))) @ rows
+def _summed_by(groups: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    """[count, S]: the sum of the [N, S] rows in each group."""
+    members = np.ones(len(rows)), groups, np.arange(len(rows) + 1)
+    return scipy.sparse.csc_array(members, (count, len(rows))) @ rows
 
 
 class Pool:
@@ -34,6 +34,7 @@ class Pool:
         self.work = 0.0  # nominal seconds
         self._vectors, self._demand = np.empty((2, sizes.vectors, len(exact.start)))
         self._actions, self._nodes = np.empty((2, sizes.vectors), np.int32)
+        self._unspread: list[tuple[np.ndarray, ...]] = []  # weighted beliefs, actions, links
         self.count = 0
         self._fill(first.vectors, first.actions, np.arange(self.history.size), 0 * first.vectors)
         device.load(self.vectors)
@@ -52,7 +53,19 @@ class Pool:
 
     @property
     def demand(self) -> np.ndarray:
-        return self._demand[: self.count]
+        """[K, S]. Backups pass on their demand here, together, which saves many small calls."""
+        demand = self._demand[: self.count]
+        if self._unspread:
+            beliefs, actions, links = map(np.concatenate, zip(*self._unspread, strict=True))
+            self._unspread.clear()
+            for batch in batches(
+                len(beliefs), self.exact.likelihood[0].size, max(1 << 17, 2 * demand.size)
+            ):
+                joint = self.exact.joint(self.exact.discount * beliefs[batch], actions[batch])
+                demand += _summed_by(
+                    links[batch].ravel(), joint.reshape(-1, demand.shape[1]), self.count
+                )
+        return demand
 
     @property
     def claim(self) -> float:
@@ -77,14 +90,13 @@ class Pool:
         gains = scores.diagonal() > best_on_host(beliefs, self.vectors)[0] + backed.noise
         new = np.unique(scores.argmax(axis=1)[gains])
         if weights.any():
-            joint = self.exact.joint(beliefs, backed.actions).reshape(-1, beliefs.shape[1])
-            slots, groups = np.unique(backed.links.ravel(), return_inverse=True)
-            onward = np.repeat(self.exact.discount * weights, backed.links.shape[1])
-            self._demand[slots] += summed_by(groups, joint, len(slots), onward)
+            self._unspread.append((beliefs * weights[:, None], backed.actions, backed.links))
         if new.size:
             vectors, actions, witnesses = backed.vectors[new], backed.actions[new], beliefs[new]
             links = self.nodes[backed.links[new]]
-            nodes = self.history.append(Nodes(vectors, actions, links, witnesses.astype(np.float32)))
+            nodes = self.history.append(
+                Nodes(vectors, actions, links, witnesses.astype(np.float32))
+            )
             self.device.write(vectors, self.count)
             self._fill(vectors, actions, nodes, witnesses * weights[new, None] / 2)
         terms = self.sizes.tile * self.exact.likelihood.size * (visible + 64)
@@ -99,7 +111,7 @@ class Pool:
         """
         points = np.vstack([points, 1e-3 * max(points.sum(), 1e-9) * self.exact.start])
         _, winners = best_on_host(points, self.vectors)
-        demand = summed_by(winners, points, self.count, np.ones(len(points)))
+        demand = _summed_by(winners, points, self.count)
         totals = demand.sum(axis=1)
         wanted = np.count_nonzero(totals > 1e-12 * totals.sum())
         totals[winners[-1]] = np.inf
@@ -116,7 +128,10 @@ class Pool:
         """Move each slot to its node in an evaluated graph, where that serves its demand better."""
         better = np.einsum("ks,ks->k", self.demand, graph.vectors[roots] - self.vectors) > 0
         places = self.history.append(graph._replace(links=graph.links + self.history.size))
-        self.vectors[better], self.nodes[better] = graph.vectors[roots[better]], places[roots[better]]
+        self.vectors[better], self.nodes[better] = (
+            graph.vectors[roots[better]],
+            places[roots[better]],
+        )
         self.device.load(self.vectors)
 
     def relink(self, nodes: Nodes, roots: np.ndarray) -> Nodes:

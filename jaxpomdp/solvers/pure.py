@@ -13,7 +13,9 @@ from jaxpomdp.model import Model, Tables, checks
 from jaxpomdp.policy.vectors import AlphaVectors
 
 
-def backup(model: Model, policy: AlphaVectors, beliefs: Any, *, temperature: Any = 0.0) -> AlphaVectors:
+def backup(
+    model: Model, policy: AlphaVectors, beliefs: Any, *, temperature: Any = 0.0
+) -> AlphaVectors:
     """One backup of `policy` at [B, S] beliefs: B vectors, each the best at its own belief.
 
     `temperature` is as in `pbvi`. The result carries no guarantee.
@@ -25,7 +27,9 @@ def backup(model: Model, policy: AlphaVectors, beliefs: Any, *, temperature: Any
     return AlphaVectors(*_sweep(*inputs), objective=model.objective)
 
 
-def pbvi(model: Model, beliefs: Any, *, iterations: int = 100, temperature: Any = 0.0) -> AlphaVectors:
+def pbvi(
+    model: Model, beliefs: Any, *, iterations: int = 100, temperature: Any = 0.0
+) -> AlphaVectors:
     """`iterations` backups at [B, S] beliefs, from the value of the best worst-case action.
 
     Above temperature 0, each backup mixes the actions by a softmax of their values and adds
@@ -33,7 +37,9 @@ def pbvi(model: Model, beliefs: Any, *, iterations: int = 100, temperature: Any 
     """
     model.require_discounted()
     inputs = model.tables(), _checked(model, beliefs), _softness(temperature)
-    return AlphaVectors(*_iterate(*inputs, require_count("iterations", iterations)), objective=model.objective)
+    return AlphaVectors(
+        *_iterate(*inputs, require_count("iterations", iterations)), objective=model.objective
+    )
 
 
 def _checked(model: Model, given: Any) -> Array:
@@ -55,7 +61,9 @@ def _softness(temperature: Any) -> Any:
 def _soft_backup(
     tables: Tables, vectors: jax.Array, beliefs: jax.Array, temperature: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    every_action = jnp.broadcast_to(jnp.arange(len(tables.reward)), (len(beliefs), len(tables.reward)))
+    every_action = jnp.broadcast_to(
+        jnp.arange(len(tables.reward)), (len(beliefs), len(tables.reward))
+    )
     links = select_links(tables, vectors, len(vectors), tables.push_all(beliefs), every_action)
     candidates = assemble(tables, vectors, every_action, links)  # [B, A, S]
     q_values = contract("bs,bas->ba", beliefs, candidates)

@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 from jaxpomdp.bounds import Bound
@@ -89,20 +90,21 @@ class Run:
     def _search_until_stop(self, search: Search, pool: Pool, closer: Closer) -> Status:
         stopping, sizes = self._stopping, pool.sizes
         most = min(self._most_beliefs or sizes.vectors, sizes.vectors // 2)
-        next_closing = 0.0
         while True:
-            found = checks.beliefs(self._method.expand(search), self._model.states, "expand's result")
-            for _ in self._method.round(search, pool, np.asarray(found).reshape(-1, found.shape[-1]), most):
+            found = checks.beliefs(
+                self._method.expand(search), self._model.states, "expand's result"
+            )
+            for _ in self._method.round(
+                search, pool, np.asarray(found).reshape(-1, found.shape[-1]), most
+            ):
                 if status := stopping.urgent(self._reserve(closer)):
                     return status
-                if pool.work >= next_closing and pool.claim > self._floor + self._tolerance():
-                    self._close(pool, closer)
-                    next_closing = pool.work + max(0.25 * pool.work, 3 * closer.work)
+                if self._is_worth_closing(pool, closer):
+                    # The next closing will gain as much again, so precision can wait for the last.
+                    self._close(pool, closer, 0.02 * (pool.claim - self._floor))
                     if self._is_tight(self._floor):
                         return Status.GAP
             search.round += 1
-            if self._is_tight(pool.claim) and not closer.fell_short:
-                next_closing = min(next_closing, pool.work + closer.work)
             self._tighten_ceiling(_HEAD_START + pool.work / 3)
             if status := self._reason_to_stop(search.round):
                 return status
@@ -110,6 +112,16 @@ class Run:
             if stopping.has_stalled(pool.work, value, self._scale()):
                 is_full = sizes.is_cramped and max(pool.count, len(search.beliefs)) >= most
                 return Status.MEMORY if is_full else Status.STALLED
+
+    def _is_worth_closing(self, pool: Pool, closer: Closer) -> bool:
+        """Closings take up to half of the work while they gain much, and a tenth later."""
+        since = pool.work - closer.last_at
+        if since < closer.work:
+            return False
+        gain = pool.claim - self._floor
+        if gain > 0.05 * self._scale() or self._is_tight(pool.claim):
+            return since >= 0.15 * pool.work
+        return gain > self._tolerance() and since >= max(0.3 * pool.work, 8 * closer.work)
 
     def _reason_to_stop(self, rounds: int) -> Status | None:
         if self._is_tight(self._floor):
@@ -126,22 +138,31 @@ class Run:
         return min(gap, max(self._floor - self._blind_value, 1e-3 * gap))
 
     def _tolerance(self) -> float:
+        """A loss of value too small to work for."""
         return 1e-4 * self._scale()
 
     def _reserve(self, closer: Closer) -> float:
         """Seconds to keep for the last closing."""
-        return 1.2 * self._seconds_per_node * closer.window
+        return min(
+            1.2 * self._seconds_per_node * max(closer.window, 256), self._stopping.seconds / 4
+        )
 
-    def _close(self, pool: Pool, closer: Closer) -> None:
-        if pool.claim <= self._floor + 0.01 * self._tolerance():
+    def _close(self, pool: Pool, closer: Closer, slack: float = 0.0) -> None:
+        if pool.claim <= self._floor + 1e-3 * self._tolerance():
             closer.fell_short = False
             return
         began = time.perf_counter()
-        c=pool.claim
-        policy, reward = closer.close(self._tolerance(), lambda: self._stopping.seconds_left < 0)
-        self._seconds_per_node = (time.perf_counter() - began) / closer.nodes
+        c = pool.claim
+        policy, reward = closer.close(
+            self._tolerance(), slack, lambda: self._stopping.seconds_left < 0
+        )
+        self._seconds_per_node = (time.perf_counter() - began) / max(closer.nodes, 256)
         import os
-        if os.environ.get("V"): print(f"t={self._stopping.seconds:.2f} r={self._search.round} work={pool.work:.2f} G={pool.terms/1e9:.0f} K={pool.count} H={pool.history.size} n={closer.nodes} claim={c:.6g} got={reward:.6g} took={time.perf_counter() - began:.3f} est={closer.work:.3f} up={self._ceiling.at_start:.5g}")
+
+        if os.environ.get("V"):
+            print(
+                f"t={self._stopping.seconds:.2f} r={self._search.round} work={pool.work:.2f} G={pool.terms / 1e9:.0f} K={pool.count} H={pool.history.size} n={closer.nodes} claim={c:.6g} got={reward:.6g} took={time.perf_counter() - began:.3f} p={closer.passes} est={closer.work:.3f} up={self._ceiling.at_start:.5g}"
+            )
         if reward > self._floor:
             self._policy, self._floor = policy, reward
             self._report()
@@ -157,7 +178,9 @@ class Run:
 
     def _record(self) -> bool:
         """Add a row to the trace if a bound has moved."""
-        bounds = sorted(self._model.sign * value + 0.0 for value in (self._floor, self._ceiling.at_start))
+        bounds = sorted(
+            self._model.sign * value + 0.0 for value in (self._floor, self._ceiling.at_start)
+        )
         has_moved = not self._trace or list(self._trace[-1][1:]) != bounds
         if has_moved:
             self._trace.append(TraceRow(self._stopping.seconds, *bounds))
@@ -177,6 +200,7 @@ class Run:
             trace=list(self._trace),
             seconds=self._stopping.seconds,
             compile_seconds=self._device.compile_seconds if self._device else 0.0,
+            device=jax.devices()[0].device_kind,
             rounds=search.round if search else 0,
             backups=pool.backups if pool else 0,
             num_beliefs=len(search.beliefs) if search else 1,

@@ -1,19 +1,19 @@
 """What a belief-collection plug-in sees of a running solve."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxpomdp.bounds.ceiling import Ceiling
-from jaxpomdp.errors import InputError, require_count
-from jaxpomdp.model import Model, checks
+from jaxpomdp.errors import require_count
+from jaxpomdp.model import Model, Names, checks
+from jaxpomdp.model.exact import draw
 from jaxpomdp.policy.vectors import AlphaVectors
-from jaxpomdp.solvers import device
 from jaxpomdp.solvers.pool import Pool
 
-Guide: TypeAlias = Literal["policy", "qmdp", "state", "random"]
-_CUES = {"policy": device.BY_POLICY, "qmdp": device.BY_QMDP, "state": device.BY_TRUE_STATE}
+_GUIDES = Names.of("guide", 5, ["policy", "qmdp", "state", "random", "wander"])
+_WANDER_TURNS = 0.35  # the chance that a wanderer draws a new action
 
 
 class Search:
@@ -24,7 +24,7 @@ class Search:
         rng: a generator seeded by the solve's `seed`.
         round: the number of rounds finished.
         beliefs: [N, S] the beliefs that the search holds.
-        batch: how many episodes the device runs at once.
+        batch: how many episodes a round should have to keep the device busy.
     """
 
     def __init__(self, model: Model, pool: Pool, ceiling: Ceiling, seed: int) -> None:
@@ -39,7 +39,9 @@ class Search:
     def policy(self) -> AlphaVectors:
         """The current vectors, with `value` and `action`. They are not certified."""
         pool = self._pool
-        return AlphaVectors(pool.vectors.copy(), pool.actions.copy(), objective=self.model.objective)
+        return AlphaVectors(
+            pool.vectors.copy(), pool.actions.copy(), objective=self.model.objective
+        )
 
     def gap(self, beliefs: Any) -> np.ndarray:
         """How far the policy may be from optimal at [..., S] beliefs: [...]."""
@@ -53,32 +55,42 @@ class Search:
         actions = np.asarray(self.model.actions.indices(actions))
         if actions.ndim:
             checks.require_shape("actions", actions.shape, beliefs.shape[:1], "belief")
-        return self.model.exact.sample_posteriors(
-            beliefs, np.broadcast_to(actions, len(beliefs)), self.rng
-        )
+        exact, actions = self.model.exact, np.broadcast_to(actions, len(beliefs))
+        _, observations = exact.sample(draw(beliefs, self.rng), actions, self.rng)
+        return exact.update(beliefs, actions, observations)[0]
 
-    def episodes(self, count: int, steps: int, guide: Any = "policy", explore: Any = 0.0) -> np.ndarray:
+    def episodes(
+        self, count: int, steps: int, guide: Any = "policy", explore: Any = 0.0
+    ) -> np.ndarray:
         """[steps, count, S] beliefs of simulated episodes; the first of each is the start.
 
         Args:
-            guide: one for all, or one for each episode. "policy" follows the current vectors,
-                "qmdp" the upper bound's, "state" the best action for the hidden true state, and
-                "random" nothing.
-            explore: the chance of a random action at each step, for all or for each episode.
+            guide: what chooses the actions. "policy" follows the current vectors, "qmdp" the upper
+                bound's, and "state" the best action for the hidden true state. "random" draws
+                each action, and "wander" repeats each for a while, which covers more ground.
+            explore: the chance of a random action in place of the guide's.
+
+        Both broadcast to [steps, count].
         """
+        exact, pool, q_values = self.model.exact, self._pool, self._ceiling.q_values
         shape = require_count("steps", steps), require_count("count", count)
-        guides = np.broadcast_to(guide, count)
-        for unknown in set(guides.tolist()) - {*_CUES, "random"}:
-            raise InputError(f"unknown guide {unknown!r}; choose from {', '.join(_CUES)}, random.")
-        is_random = (self.rng.random(shape) < explore) | (guides == "random")
-        cues = np.where(
-            is_random,
-            self.rng.integers(self.model.num_actions, size=shape),
-            [_CUES.get(name, 0) for name in guides],
+        guides = np.where(
+            self.rng.random(shape) < explore, _GUIDES.index("random"), _GUIDES.indices(guide)
         )
-        later = self._pool.device.walk(cues, self._pool.actions, self._ceiling.q_values, self.rng)
-        start = np.broadcast_to(self.model.exact.start, later[:1].shape)
-        return np.concatenate([start, later[:-1]])
+        at_random = self.rng.integers(self.model.num_actions, size=shape)
+        turns = np.arange(steps)[:, None] * (self.rng.random(shape) < _WANDER_TURNS)
+        wandering = np.take_along_axis(at_random, np.maximum.accumulate(turns), axis=0)
+        by_state = q_values.argmax(axis=0)
+        beliefs = np.tile(exact.start, (*shape, 1))
+        states = draw(beliefs[0], self.rng)
+        for step, held in enumerate(beliefs[:-1]):
+            by_policy = pool.actions[(held @ pool.vectors.T).argmax(axis=1)]
+            by_qmdp = (held @ q_values.T).argmax(axis=1)
+            options = by_policy, by_qmdp, by_state[states], at_random[step], wandering[step]
+            actions = guides[step].choose(options)
+            states, observations = exact.sample(states, actions, self.rng)
+            beliefs[step + 1], _ = exact.update(held, actions, observations)
+        return beliefs
 
 
 Expand: TypeAlias = Callable[[Search], Any]

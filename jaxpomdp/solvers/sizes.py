@@ -23,9 +23,11 @@ class Sizes(NamedTuple):
     def fitting(cls, exact: Exact, memory: float, least_vectors: int = 0) -> "Sizes | None":
         """None if no search fits in `memory` bytes."""
         shape = actions, observations, states = exact.likelihood.shape
-        rate, smallest, largest, slots = (1e11, 8, 32, 8192) if on_cpu() else (1e13, 256, 2048, 32768)
+        rate, smallest, largest, slots = (
+            (7e10, 8, 32, 8192) if on_cpu() else (1e13, 256, 2048, 32768)
+        )
         # Small tiles see each other's results sooner; large ones spread the cost of a call.
-        worth_a_call = 3e-4 * rate / (exact.likelihood.size * page_size())
+        worth_a_call = 2.5e-4 * rate / (exact.likelihood.size * page_size())
         tile = np.clip(2 ** round(np.log2(worth_a_call)), smallest, largest)
         tile = int(min(tile, max(smallest, largest_tile(shape)), memory / 4 // tile_bytes(shape)))
         wanted = max(slots, 2 * least_vectors, 4 * actions)

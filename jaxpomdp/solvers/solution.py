@@ -41,6 +41,7 @@ class Solution:
     trace: list[TraceRow] = dataclasses.field(repr=False)  # every row is a certified pair
     seconds: float
     compile_seconds: float
+    device: str
     rounds: int
     backups: int
     num_beliefs: int  # held by the search

@@ -3,23 +3,16 @@
 import bisect
 import contextlib
 import math
-import numbers
 import signal
 import threading
 import time
 from collections.abc import Iterator
 
-from jaxpomdp.errors import InputError, require_count
+from jaxpomdp.errors import require_amount, require_count
 from jaxpomdp.solvers.solution import Status
 
 DEFAULT_SECONDS = 60.0
 _LEAST_ROUNDS = 40  # before a search can be called stalled
-
-
-def require_amount(name: str, value: object) -> float:
-    if not (isinstance(value, numbers.Real) and float(value) >= 0):
-        raise InputError(f"{name} must be a number, 0 or more, not {value!r}.")
-    return float(value)
 
 
 class Stopping:
@@ -33,7 +26,9 @@ class Stopping:
         self._time_limit = require_amount("time_limit", time_limit)
         self._gap = require_amount("gap", gap)
         self._relative_gap = require_amount("relative_gap", relative_gap)
-        self._max_rounds = math.inf if max_rounds is None else require_count("max_rounds", max_rounds, 0)
+        self._max_rounds = (
+            math.inf if max_rounds is None else require_count("max_rounds", max_rounds, 0)
+        )
         self._works: list[float] = []
         self._values: list[float] = []
         self.is_interrupted = False

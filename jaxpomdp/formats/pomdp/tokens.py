@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxpomdp.errors import InputError
-from jaxpomdp.formats.text import file_error, quoted, shortened
+from jaxpomdp.errors import InputError, file_error
+from jaxpomdp.formats.text import quoted, shortened
 from jaxpomdp.model import Names
 from jaxpomdp.model.checks import MAX_MAGNITUDE
 

@@ -1,0 +1,3 @@
+from jaxpomdp.cli import main
+
+main()

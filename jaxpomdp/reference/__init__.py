@@ -1,0 +1,35 @@
+"""Oracles: short, plain float64 NumPy versions of the kernels, sharing no code with them.
+
+They take a `Dense` model and one belief at a time, and are written to be read, not to be fast.
+"""
+
+from jaxpomdp.reference.beliefs import (
+    Dense,
+    belief_reward,
+    filter,
+    observation_probabilities,
+    predict,
+    successors,
+    update,
+)
+from jaxpomdp.reference.bounds import blind, fib, mdp_policy_values, qmdp, tib
+from jaxpomdp.reference.planning import backup, graph_values, optimal_value, pbvi
+
+__all__ = [
+    "Dense",
+    "backup",
+    "belief_reward",
+    "blind",
+    "fib",
+    "filter",
+    "graph_values",
+    "mdp_policy_values",
+    "observation_probabilities",
+    "optimal_value",
+    "pbvi",
+    "predict",
+    "qmdp",
+    "successors",
+    "tib",
+    "update",
+]

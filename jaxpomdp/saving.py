@@ -1,0 +1,50 @@
+"""Writing a file so that a failure, or a kill, leaves the old one whole."""
+
+import contextlib
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from jaxpomdp.errors import file_error
+
+
+@contextlib.contextmanager
+def _scratch_beside(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, Path, Path]]:
+    """An open scratch file, its path, and the real path that it may replace."""
+    target = Path(os.path.realpath(path))
+    scratch = target.parent / f".jaxpomdp-{secrets.token_hex(8)}.tmp"
+    try:
+        if target.exists() and not target.is_file():
+            raise file_error(path, "cannot be written: it is not a regular file.")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise file_error(path, "cannot be written: it is read-only.")
+        file = scratch.open("xb")
+        try:
+            with file:
+                yield file, scratch, target
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise file_error(path, f"cannot be written: {error.strerror}.") from None
+
+
+def require_writable(path: str | os.PathLike[str]) -> None:
+    """Refuse now what `replacing` would refuse later. Changes nothing."""
+    with _scratch_beside(path):
+        pass
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path`, in one step, when the block ends without an error."""
+    with _scratch_beside(path) as (file, scratch, target):
+        if target.exists():
+            scratch.chmod(stat.S_IMODE(target.stat().st_mode))
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        file.close()
+        scratch.replace(target)

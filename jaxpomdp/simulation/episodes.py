@@ -1,0 +1,116 @@
+"""The kernel that advances a batch of episodes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxpomdp.arrays import Array
+from jaxpomdp.belief import posterior_or_prediction
+from jaxpomdp.errors import InputError
+from jaxpomdp.model import Sampler, Tables
+
+
+class Trajectories(NamedTuple):
+    """Step t holds the state and belief before acting. Past an episode's length, the integers
+    are -1 and the rest 0. `actions`, `observations` and `lengths` suit `jaxpomdp.filter`."""
+
+    states: Array  # [E, T]
+    beliefs: Array  # [E, T, S]
+    actions: Array  # [E, T]
+    observations: Array  # [E, T]
+    rewards: Array  # [E, T] the mean for the action and state, undiscounted; or costs
+
+
+class Links(NamedTuple):
+    """A policy graph, followed in constant time a step."""
+
+    actions: jax.Array  # [K]
+    successors: jax.Array  # [K, Z]
+
+
+class World(NamedTuple):
+    sampler: Sampler
+    reward: jax.Array  # [A, S] centred and scaled, so that float32 sums lose little
+    stops: jax.Array  # [S] bool
+
+
+class Episodes(NamedTuple):
+    states: jax.Array  # [E]
+    nodes: jax.Array | None  # [E] for a graph
+    beliefs: jax.Array | None  # [E, S] where they are needed
+    lengths: jax.Array  # [E]
+    surprises: jax.Array  # [E] observations that the belief had ruled out
+    misfires: jax.Array  # [E] bool: the policy gave something that is no action
+
+
+def _decide(
+    rule: Callable, beliefs: jax.Array, uniforms: jax.Array, count: int
+) -> tuple[jax.Array, jax.Array]:
+    """[E] actions, and where the rule's output was invalid."""
+    try:
+        chosen = jax.vmap(lambda belief: jnp.asarray(rule(belief)))(beliefs)
+    except (
+        jax.errors.ConcretizationTypeError,
+        jax.errors.TracerArrayConversionError,
+        jax.errors.TracerIntegerConversionError,
+    ) as error:
+        raise InputError(
+            "a simulated policy is traced by JAX, so it must use jax.numpy (jnp.where, not if). "
+            "Run a plain Python policy through jaxpomdp.Agent."
+        ) from error
+    if chosen.shape == (len(beliefs), count) and jnp.issubdtype(chosen.dtype, jnp.floating):
+        cumulative = chosen.cumsum(axis=1)
+        is_valid = (chosen >= 0).all(axis=1) & (jnp.abs(cumulative[:, -1] - 1) < 5e-3)
+        is_past = (cumulative > uniforms[:, None] * cumulative[:, -1:]) & (chosen > 0)
+        return is_past.argmax(axis=1).astype(jnp.int32), ~is_valid
+    if chosen.ndim > 1 or not jnp.issubdtype(chosen.dtype, jnp.integer):
+        raise InputError(
+            f"a policy must return one action index or {count} probabilities, "
+            f"not {chosen.dtype} of shape {chosen.shape[1:]}."
+        )
+    return chosen.astype(jnp.int32), (chosen < 0) | (chosen >= count)
+
+
+@jax.jit(static_argnames="records")
+def advance(
+    world: World,
+    assumed: Tables,
+    policy: Any,  # Links, or a jax.tree_util.Partial from a belief to an action
+    episodes: Episodes,
+    uniforms: jax.Array,  # [T, 3, E]
+    weights: jax.Array,  # [T] discounts from the first of these steps; negative past the last
+    records: bool,
+) -> tuple[Episodes, jax.Array, Trajectories | None]:
+    """The episodes T steps on, the [E] weighted rewards on the way, and the steps if wanted."""
+
+    def step(carry: tuple, inputs: tuple) -> tuple[tuple, Trajectories | None]:
+        (before, total), (uniforms, weight) = carry, inputs
+        is_live = ~world.stops[before.states] & (weight >= 0)
+        if isinstance(policy, Links):
+            actions, misfires = policy.actions[before.nodes], False
+        else:
+            actions, misfires = _decide(policy, before.beliefs, uniforms[2], len(world.reward))
+        states, observations = world.sampler.step(uniforms[:2], before.states, actions)
+        rewards = jnp.where(is_live, world.reward[actions, before.states], 0)
+        after = before._replace(
+            states=jnp.where(is_live, states, before.states),
+            lengths=before.lengths + is_live,
+            misfires=before.misfires | (misfires & is_live),
+        )
+        if before.nodes is not None:
+            after = after._replace(nodes=policy.successors[before.nodes, observations])
+        if before.beliefs is not None:
+            beliefs, surprised = posterior_or_prediction(
+                assumed, before.beliefs, actions, observations
+            )
+            after = after._replace(
+                beliefs=beliefs, surprises=before.surprises + (surprised & is_live)
+            )
+        record = Trajectories(before.states, before.beliefs, actions, observations, rewards)
+        return (after, total + weight * rewards), record if records else None
+
+    nothing = jnp.zeros(len(episodes.states), world.reward.dtype)
+    (episodes, total), steps = jax.lax.scan(step, (episodes, nothing), (uniforms, weights))
+    return episodes, total, steps

@@ -1,0 +1,198 @@
+"""`simulate`: its settings, the host loop over batches of episodes, and its result."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpomdp.arrays import batches, is_traced
+from jaxpomdp.errors import InputError, require_count
+from jaxpomdp.model import Model
+from jaxpomdp.policy.agent import decision_rule
+from jaxpomdp.policy.graph import PolicyGraph
+from jaxpomdp.policy.vectors import AlphaVectors
+from jaxpomdp.simulation.episodes import Episodes, Links, Trajectories, World, advance
+
+MAX_EPISODES = 100_000_000
+MAX_STEPS = 100_000_000
+MAX_RECORDED = 1_000_000_000  # numbers in the trajectories
+_TAIL = 1e-6  # the share of the discounted weight that the default length leaves out
+_STRETCH = 32  # steps in one call of the kernel
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Simulation:
+    """Discounted returns, as rewards or costs like the model's."""
+
+    mean: float
+    stderr: float  # NaN for a single episode
+    steps: int  # the most in an episode
+    surprises: int  # observations that the assumed model ruled out; each counted as missed
+    returns: np.ndarray = dataclasses.field(repr=False)  # [E]
+    lengths: np.ndarray = dataclasses.field(repr=False)  # [E]
+    trajectories: Trajectories | None = dataclasses.field(repr=False)
+
+
+def simulate(
+    key: jax.Array | int,
+    model: Model,
+    policy: Any,
+    *,
+    episodes: int = 1000,
+    steps: int | None = None,
+    stop_at: Iterable[str | int] | str | int = (),
+    true_model: Model | None = None,
+    trajectories: bool = False,
+) -> Simulation:
+    """Run `episodes` independent episodes. The same key, or seed, gives the same result.
+
+    Args:
+        policy: a `PolicyGraph`, whose links are followed; anything with `action(belief)`; or a
+            JAX function from an [S] belief to an action index or to [A] probabilities.
+        steps: by default the horizon, or enough to leave out a millionth of the discounted weight.
+        stop_at: states that end an episode when they are reached.
+        true_model: the world's start, moves, observations, rewards and discount, where they are
+            not those of `model`, which the policy's belief goes on assuming.
+        trajectories: also return every step.
+    """
+    world = model if true_model is None else true_model
+    if list(map(len, world.axes)) != list(map(len, model.axes)):
+        raise InputError("true_model needs as many states, actions and observations as model.")
+    episodes, steps = require_count("episodes", episodes, most=MAX_EPISODES), _steps(world, steps)
+    if trajectories and episodes * steps * (model.num_states + 4) > MAX_RECORDED:
+        raise InputError(
+            f"the trajectories would hold more than {MAX_RECORDED:,} numbers; ask for fewer episodes or steps."
+        )
+    stops = np.zeros(model.num_states, bool)
+    stops[
+        model.states.indices(
+            [stop_at] if np.ndim(stop_at) == 0 and not isinstance(stop_at, set) else list(stop_at)
+        )
+    ] = True
+    runner = _Runner(model, world, policy, stops, steps, trajectories, _generator(key))
+    floats = 4 * _STRETCH + (model.exact.reward.size if runner.tracks_beliefs else 0)
+    count = len(list(batches(episodes, floats, 1 << 22)))
+    parts = [runner.run(-(-episodes // count)) for _ in range(count)]  # equal, to compile once
+    returns, lengths, surprises, records = jax.tree.map(
+        lambda *p: np.concatenate(p)[:episodes], *parts
+    )
+    stderr = float(returns.std(ddof=1)) / math.sqrt(episodes) if episodes > 1 else math.nan
+    return Simulation(
+        float(returns.mean()), stderr, steps, int(surprises.sum()), returns, lengths, records
+    )
+
+
+def _generator(key: Any) -> np.random.Generator:
+    """NumPy supplies the uniforms: on a CPU it is quicker than JAX, and needs no compiling."""
+    if is_traced(key):
+        raise InputError("simulate batches its own episodes; call it outside jit and vmap.")
+    if isinstance(key, jax.Array) and key.dtype != np.int32:
+        return np.random.default_rng(np.asarray(jax.random.key_data(key)).ravel())
+    return np.random.default_rng(require_count("the key or seed", key, 0))
+
+
+def _steps(world: Model, steps: int | None) -> int:
+    if world.discount is None:
+        world.require_discounted()
+    if steps is not None:
+        return require_count("steps", steps, most=world.horizon or MAX_STEPS)
+    if world.horizon is not None:
+        return world.horizon
+    if world.exact.discount == 1:
+        raise InputError("discount 1 without a horizon gives episodes no length; set steps.")
+    enough = math.ceil(math.log(_TAIL) / math.log(max(world.exact.discount, _TAIL)))
+    return require_count("the steps that this discount needs", enough, most=MAX_STEPS)
+
+
+class _Runner:
+    def __init__(
+        self,
+        model: Model,
+        world: Model,
+        policy: Any,
+        stops: np.ndarray,
+        steps: int,
+        records: bool,
+        rng: np.random.Generator,
+    ) -> None:
+        self._model, self._true, self._stops = model, world, stops
+        self._steps, self._records, self._rng = steps, records, rng
+        self._dtype = np.dtype(model.tables().start.dtype)
+        reward = world.sign * world.exact.reward
+        self._centre, self._scale = np.median(reward), np.ptp(reward) or 1.0
+        scaled = (reward - self._centre) / self._scale
+        self._world = World(world.sampler(), *jax.device_put((scaled, stops)))
+        rule = decision_rule(model, policy)
+        self._first_node = None
+        if isinstance(policy, PolicyGraph):
+            self._first_node = policy.best(model.exact.start)[1]
+            runnable: Any = Links(
+                *jax.device_put((np.int32(policy.actions), np.int32(policy.links)))
+            )
+        elif isinstance(policy, AlphaVectors):
+            runnable = jax.device_put(jax.tree_util.Partial(AlphaVectors.action, policy.rescaled()))
+        else:
+            runnable = jax.tree_util.Partial(rule)
+        self._policy = runnable
+        self.tracks_beliefs = self._first_node is None or records or world is not model
+
+    def run(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, Trajectories | None]:
+        """The returns, lengths, surprises and trajectories of `count` episodes."""
+        exact, tables, zeros = self._true.exact, self._model.tables(), np.zeros(count, np.int32)
+        episodes: Any = Episodes(
+            self._rng.choice(len(exact.start), count, p=exact.start).astype(np.int32),
+            None if self._first_node is None else zeros + np.int32(self._first_node),
+            np.tile(tables.start, (count, 1)) if self.tracks_beliefs else None,
+            zeros,
+            zeros,
+            zeros > 0,
+        )
+        ahead = np.arange(_STRETCH)
+        returns, stretches = np.zeros(count), []
+        uniforms = self._uniforms(count)
+        for first in range(0, self._steps, _STRETCH):
+            weights = np.where(first + ahead < self._steps, exact.discount**ahead, -1).astype(
+                self._dtype
+            )
+            episodes, gained, stretch = advance(
+                self._world, tables, self._policy, episodes, uniforms, weights, self._records
+            )
+            uniforms = self._uniforms(count)  # drawn while the device works
+            returns += exact.discount**first * np.asarray(gained, np.float64)
+            stretches += [stretch] * self._records
+            if not self._records and self._stops[np.asarray(episodes.states)].all():
+                break
+        episodes = jax.device_get(episodes)
+        if episodes.misfires.any():
+            raise InputError(
+                f"the policy returned an action outside 0 to {len(exact.reward) - 1}, or probabilities that do not sum to 1."
+            )
+        lengths, discount = episodes.lengths, exact.discount
+        weight = lengths if discount == 1 else (1 - discount**lengths) / (1 - discount)
+        returns = self._scale * returns + self._centre * weight
+        if self._true.terminal_value is not None:
+            final = np.asarray(self._true.terminal_value)[episodes.states]
+            returns += (lengths == self._true.horizon) * discount**lengths * final
+        return (
+            returns,
+            lengths,
+            episodes.surprises,
+            self._joined(stretches, lengths) if stretches else None,
+        )
+
+    def _uniforms(self, count: int) -> np.ndarray:
+        return self._rng.random(
+            (_STRETCH, 2 if self._first_node is not None else 3, count), self._dtype
+        )
+
+    def _joined(self, stretches: list, lengths: np.ndarray) -> Trajectories:
+        joined = jax.tree.map(
+            lambda *p: np.concatenate(p)[: self._steps].swapaxes(0, 1), *stretches
+        )
+        joined = joined._replace(rewards=self._scale * joined.rewards + self._centre)
+        for column in joined:
+            column[np.arange(self._steps) >= lengths[:, None]] = -(column.dtype.kind == "i")
+        return joined
