@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import jaxpomdp as jp
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,3 +24,13 @@ def corpus():
     if "JAXPOMDP_CORPUS" not in os.environ or not folder.is_dir():
         pytest.skip("JAXPOMDP_CORPUS does not name the public models")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiger():
+    return jp.load("tiger")
+
+
+@pytest.fixture(scope="session")
+def solved_tiger(tiger):
+    return jp.solve(tiger)

@@ -18,7 +18,7 @@ def best_value(model, belief, steps):
     """By expanding every action and observation; `belief` need not be normalised."""
     values = model.reward @ belief
     for action in range(model.num_actions if steps > 1 else 0):
-        joint = model.exact.push(belief, action) * model.observation[action].T  # [Z, S']
+        joint = (belief @ model.exact.moves[action]) * model.observation[action].T  # [Z, S']
         later = sum(best_value(model, row, steps - 1) for row in joint if row.any())
         values[action] += model.discount * later
     return values.max()

@@ -137,7 +137,7 @@ def test_mdp_is_fully_observed():
         ("T: 0 : 0 : 0\nT: * identity", 8, "needs one number but has 0"),
         ("T: 0 : 0\n1 0\nNaN", 10, "finite number here, not 'NaN'"),
         ("R: * : * : * : * -inf", 8, "not '-inf'"),
-        ("R: * : * : * : * 1e999", 8, "at most 1e+100"),
+        ("R: * : * : * : * 1e999", 8, "at most 1e+30"),
         ("R: * : * : * : * 1,5", 8, "not '1,5'"),
         ("R: * : * : * : * 1_0", 8, "not '1_0'"),
         ("T: 0 : 0\n1.5\n-0.5 0", 10, "the probability -0.5 is negative"),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
+from jaxpomdp.errors import require_amount
 from jaxpomdp.fixed_point import Iterate, fixed_point, iterates
 from jaxpomdp.model import Exact, Model, checks
 
@@ -25,7 +26,7 @@ def q_backup(exact: Exact, values: np.ndarray) -> np.ndarray:
 
 def value_iterates(exact: Exact, tolerance: float) -> Iterator[Iterate]:
     """Iterates on [S], ending within `tolerance` of the optimal values."""
-    start = exact.reward.max(axis=0) + exact.reward.mean() * exact.discount / (1 - exact.discount)
+    start = np.full(len(exact.start), exact.reward.max(axis=0).mean() / (1 - exact.discount))
     return iterates(
         lambda v: q_backup(exact, v).max(axis=0), start, tolerance * (1 - exact.discount)
     )
@@ -45,10 +46,10 @@ def _solution(model: Model, values: np.ndarray) -> MDPSolution:
     return MDPSolution(model.sign * values, model.sign * q_values, q_values.argmax(axis=0))
 
 
-def value_iteration(model: Model, *, tolerance: float = 1e-9) -> MDPSolution:
-    """The optimal V and Q, to within `tolerance` times the range of the rewards."""
+def value_iteration(model: Model, *, tolerance: float = 0.0) -> MDPSolution:
+    """The optimal V and Q, to within `tolerance` or as near as float64 allows."""
     model.require_discounted()
-    for last in value_iterates(model.exact, tolerance * np.ptp(model.exact.reward)):  # noqa: B007
+    for last in value_iterates(model.exact, require_amount("tolerance", tolerance)):  # noqa: B007
         pass
     return _solution(model, last.image)
 

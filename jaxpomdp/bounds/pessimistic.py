@@ -18,7 +18,7 @@ def blind_graph(model: Model, max_steps: int | None = None) -> tuple[PolicyGraph
         reward, move = exact.reward[action], exact.moves[action]
         floor = np.full(len(reward), reward.min() / (1 - exact.discount))
         steps = iterates(
-            lambda v: reward + exact.discount * (move @ v), floor, 1e-10 * np.ptp(reward)
+            lambda v: reward + exact.discount * (move @ v), floor, 1e-10 * exact.reward_scale
         )
         best = max(itertools.islice(steps, max_steps), key=lambda step: step.least - step.most)
         return best.image + best.interval(exact.discount)[0]

@@ -11,7 +11,7 @@ from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, checks
 from jaxpomdp.policy.graph import PolicyGraph
 
-_TOLERANCE = 1e-7  # as a share of the range of the rewards
+_TOLERANCE = 1e-7  # as a share of the rewards' scale
 _TIB_BYTES = 8 << 30
 
 
@@ -32,7 +32,7 @@ class Bound:
 def _converged(model: Model, stage: Stage) -> Bound:
     model.require_discounted()
     ceiling = Ceiling(model.exact)
-    for _ in ceiling.steps(stage, _TOLERANCE * np.ptp(model.exact.reward), _TIB_BYTES):
+    for _ in ceiling.steps(stage, _TOLERANCE * model.exact.reward_scale, _TIB_BYTES):
         pass
     if ceiling.stage != stage:
         raise InputError(f"TIB would need more than {_TIB_BYTES >> 30} GiB here; use fib.")

@@ -16,7 +16,7 @@ from jaxpomdp.model.names import Axes, Names
 
 # Three decimals leave each entry off by up to 0.0005; a row may be off by 2 to 10 such errors.
 _ROUNDING = 5.0001e-4
-MAX_MAGNITUDE = 1e100  # keeps values, and their squares, finite at any discount below 1
+MAX_MAGNITUDE = 1e30  # leaves float32 room for a discounted sum
 
 
 def as_array(table: str, given: Any) -> Array:

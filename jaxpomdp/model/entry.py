@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
@@ -139,5 +138,6 @@ def _expected(
         return (array * transition).sum(axis=-1)
     entries = transition.pattern.matrix(np.ones(len(transition.pattern))).tocoo()
     terms = transition.weights * array.reshape(entries.shape)[entries.row, entries.col]
-    add = jnp.bincount if is_traced(terms) else np.bincount
-    return add(entries.row, terms).reshape(array.shape[:2])
+    if is_traced(terms):
+        return jax.ops.segment_sum(terms, entries.row, entries.shape[0]).reshape(array.shape[:2])
+    return np.bincount(entries.row, terms).reshape(array.shape[:2])

@@ -46,6 +46,12 @@ class Exact:
         ]
         return [(move, move.T) for move in chosen]
 
+    @functools.cached_property
+    def reward_scale(self) -> float:
+        """A small but real difference of reward, for tolerances. Huge penalties do not move it."""
+        shortfalls = np.unique(self.reward.max() - self.reward)[1:]
+        return float(shortfalls[len(shortfalls) // 10]) if shortfalls.size else 0.0
+
     def push(self, beliefs: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """The next state's distribution: [B, S] and [B] to [B, S']."""
         predicted = np.empty(beliefs.shape)

@@ -49,8 +49,16 @@ def _decide(
     rule: Callable, beliefs: jax.Array, uniforms: jax.Array, count: int
 ) -> tuple[jax.Array, jax.Array]:
     """[E] actions, and where the rule's output was invalid."""
+    expected = f"a policy must return one action index or {count} probabilities"
+
+    def decide(belief: jax.Array) -> jax.Array:
+        choice = rule(belief)
+        if choice is None or isinstance(choice, str):
+            raise InputError(f"{expected}, not {choice!r}.")
+        return jnp.asarray(choice)
+
     try:
-        chosen = jax.vmap(lambda belief: jnp.asarray(rule(belief)))(beliefs)
+        chosen = jax.vmap(decide)(beliefs)
     except (
         jax.errors.ConcretizationTypeError,
         jax.errors.TracerArrayConversionError,
@@ -66,10 +74,7 @@ def _decide(
         is_past = (cumulative > uniforms[:, None] * cumulative[:, -1:]) & (chosen > 0)
         return is_past.argmax(axis=1).astype(jnp.int32), ~is_valid
     if chosen.ndim > 1 or not jnp.issubdtype(chosen.dtype, jnp.integer):
-        raise InputError(
-            f"a policy must return one action index or {count} probabilities, "
-            f"not {chosen.dtype} of shape {chosen.shape[1:]}."
-        )
+        raise InputError(f"{expected}, not {chosen.dtype} of shape {chosen.shape[1:]}.")
     return chosen.astype(jnp.int32), (chosen < 0) | (chosen >= count)
 
 

@@ -44,7 +44,7 @@ def solve(
         method: "auto", or the textbook "pbvi" or "perseus".
         beliefs: the most beliefs to hold; or [N, S] beliefs to use in place of collecting any.
         expand: called each round with a `Search`; returns [..., S] beliefs to back up.
-        callback: called with the solution so far whenever a bound moves. True stops the solve.
+        callback: called with the solution so far whenever a bound moves. A true result stops it.
     """
     if not isinstance(model, Model):
         raise InputError(f"solve takes a model, from load or pomdp, not {type(model).__name__}.")

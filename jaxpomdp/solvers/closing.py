@@ -52,7 +52,6 @@ class Closer:
             self.work += evaluation.work_per_pass
             if self.work > allowance or must_end():
                 break
-        self.passes = round(self.work / evaluation.work_per_pass)
         self.work += 3 * evaluation.work_per_pass  # for cutting, relinking and certifying
         policy, reward = certified(self._model, evaluation.vectors, graph.actions, graph.links)
 

@@ -7,11 +7,13 @@ import numpy as np
 
 from jaxpomdp.arrays import best_on_host
 from jaxpomdp.solvers import expanders
-from jaxpomdp.solvers.expanders import P
 from jaxpomdp.solvers.pool import Pool
 from jaxpomdp.solvers.search import Expand, Search
 
 _PBVI_SWEEPS = 20
+_DEMAND_KEPT = 0.9  # from one round to the next
+_CENTRES_PER_BELIEF = 3  # backups at centres of demand, for each new belief
+_MOST_CENTRE_SWEEPS = 8
 
 
 def _tiles(pool: Pool, count: int) -> Iterator[slice]:
@@ -24,7 +26,8 @@ def _focused_round(search: Search, pool: Pool, found: np.ndarray, most: int) -> 
     The first carries rewards back along whole episodes. The second is Lloyd's clustering step:
     a vector made at the mean of the beliefs that use it is the best one for all of them.
     """
-    limit = min(most, int(P("K", 64) + P("GROW", 30) * np.sqrt(pool.terms / 1e9)))
+    # A sweep costs the square of the vectors, so this keeps the number of sweeps growing too.
+    limit = min(most, int(96 + 30 * np.sqrt(pool.terms / 1e9)))
 
     def sweep(beliefs: np.ndarray, weights: np.ndarray) -> Iterator[None]:
         for tile in _tiles(pool, len(beliefs)):
@@ -34,12 +37,10 @@ def _focused_round(search: Search, pool: Pool, found: np.ndarray, most: int) -> 
             yield
         pool.prune(pool.demand, limit)
 
-    kept = P("DEC", 0.9)
-    pool.demand[:] *= kept / max(pool.demand.sum(), kept)
-    weights = max(pool.exact.discount, 0.5) ** (P("GD", 1) * np.arange(len(found)) / search.batch)
-    yield from sweep(found[::-1], (1 - kept) * weights[::-1] / weights.sum())
-    budget = P("CEN", 2) * max(len(found), 1)
-    for _ in range(int(P("SW", 8))):
+    pool.demand[:] *= _DEMAND_KEPT / max(pool.demand.sum(), _DEMAND_KEPT)
+    yield from sweep(found[::-1], np.full(len(found), (1 - _DEMAND_KEPT) / max(len(found), 1)))
+    budget = _CENTRES_PER_BELIEF * len(found)
+    for _ in range(_MOST_CENTRE_SWEEPS):
         totals = pool.demand.sum(axis=1)[::-1]
         search.beliefs = pool.demand[::-1] / totals[:, None]
         pool.demand[:] /= 2
@@ -50,9 +51,7 @@ def _focused_round(search: Search, pool: Pool, found: np.ndarray, most: int) -> 
 
 def _hold(search: Search, found: np.ndarray, most: int) -> np.ndarray:
     """Add the beliefs that are new to the search's set, while there is room."""
-    merged = np.vstack([search.beliefs, found])
-    _, firsts = np.unique(merged.round(7), axis=0, return_index=True)
-    search.beliefs = merged[np.sort(firsts)[:most]]
+    search.beliefs = expanders.distinct(np.vstack([search.beliefs, found]))[:most]
     return search.beliefs
 
 
@@ -90,7 +89,7 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "auto": Method(expanders.guided_episodes, _focused_round, feeds_back=True),
+    "auto": Method(expanders.mixed, _focused_round, feeds_back=True),
     "pbvi": Method(expanders.farthest_successors, _pbvi_round, feeds_back=False),
     "perseus": Method(expanders.random_episodes, _perseus_round, feeds_back=False),
 }

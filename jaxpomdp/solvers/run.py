@@ -46,7 +46,7 @@ class Run:
         self._policy, self._floor = blind_graph(model, _BLIND_STEPS)
         self._blind_value = self._floor
         self._ceiling = Ceiling(exact)
-        self._ceiling_steps = self._ceiling.steps("tib", 1e-5 * np.ptp(exact.reward), memory / 4)
+        self._ceiling_steps = self._ceiling.steps("tib", 1e-5 * exact.reward_scale, memory / 4)
         self._next_ceiling_work = next(self._ceiling_steps)
         self._ceiling_work = 0.0
         self._trace: list[TraceRow] = []
@@ -77,7 +77,9 @@ class Run:
         witnesses = np.tile(start.astype(np.float32), (len(blind.actions), 1))
         first = Nodes(*map(np.asarray, (blind.vectors, blind.actions, blind.links)), witnesses)
         self._pool = pool = Pool(self._model.exact, self._sizes, self._device, first)
-        self._search = search = Search(self._model, pool, self._ceiling, self._seed)
+        self._search = search = Search(
+            self._model, pool, self._ceiling, self._seed, self._most_beliefs
+        )
         closer = Closer(self._model, pool, self._method.feeds_back)
         status = self._search_until_stop(search, pool, closer)
         self._close(pool, closer)
@@ -108,7 +110,8 @@ class Run:
             self._tighten_ceiling(_HEAD_START + pool.work / 3)
             if status := self._reason_to_stop(search.round):
                 return status
-            value = max(pool.claim, self._floor)
+            # A cramped search can go on claiming more than any graph that fits will earn.
+            value = self._floor if sizes.is_cramped else max(pool.claim, self._floor)
             if stopping.has_stalled(pool.work, value, self._scale()):
                 is_full = sizes.is_cramped and max(pool.count, len(search.beliefs)) >= most
                 return Status.MEMORY if is_full else Status.STALLED
@@ -152,17 +155,10 @@ class Run:
             closer.fell_short = False
             return
         began = time.perf_counter()
-        c = pool.claim
         policy, reward = closer.close(
             self._tolerance(), slack, lambda: self._stopping.seconds_left < 0
         )
         self._seconds_per_node = (time.perf_counter() - began) / max(closer.nodes, 256)
-        import os
-
-        if os.environ.get("V"):
-            print(
-                f"t={self._stopping.seconds:.2f} r={self._search.round} work={pool.work:.2f} G={pool.terms / 1e9:.0f} K={pool.count} H={pool.history.size} n={closer.nodes} claim={c:.6g} got={reward:.6g} took={time.perf_counter() - began:.3f} p={closer.passes} est={closer.work:.3f} up={self._ceiling.at_start:.5g}"
-            )
         if reward > self._floor:
             self._policy, self._floor = policy, reward
             self._report()
@@ -187,7 +183,7 @@ class Run:
         return has_moved
 
     def _report(self) -> None:
-        if self._record() and self._callback and self._callback(self._solution(None)) is True:
+        if self._record() and self._callback and self._callback(self._solution(None)):
             self._stopping.is_interrupted = True
 
     def _solution(self, status: Status | None) -> Solution:

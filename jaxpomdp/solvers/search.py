@@ -12,8 +12,7 @@ from jaxpomdp.model.exact import draw
 from jaxpomdp.policy.vectors import AlphaVectors
 from jaxpomdp.solvers.pool import Pool
 
-_GUIDES = Names.of("guide", 5, ["policy", "qmdp", "state", "random", "wander"])
-_WANDER_TURNS = 0.35  # the chance that a wanderer draws a new action
+_GUIDES = Names.of("guide", 4, ["policy", "qmdp", "state", "random"])
 
 
 class Search:
@@ -24,14 +23,18 @@ class Search:
         rng: a generator seeded by the solve's `seed`.
         round: the number of rounds finished.
         beliefs: [N, S] the beliefs that the search holds.
-        batch: how many episodes a round should have to keep the device busy.
+        most_beliefs: the cap that `beliefs=` set, or None.
+        batch: the episodes in a round; the device backs up at most twice as many beliefs at once.
     """
 
-    def __init__(self, model: Model, pool: Pool, ceiling: Ceiling, seed: int) -> None:
+    def __init__(
+        self, model: Model, pool: Pool, ceiling: Ceiling, seed: int, most_beliefs: int | None
+    ) -> None:
         self.model = model
         self.rng = np.random.default_rng(seed)
         self.round = 0
         self.beliefs = model.exact.start[None]
+        self.most_beliefs = most_beliefs
         self.batch = pool.sizes.walkers
         self._pool, self._ceiling = pool, ceiling
 
@@ -66,8 +69,7 @@ class Search:
 
         Args:
             guide: what chooses the actions. "policy" follows the current vectors, "qmdp" the upper
-                bound's, and "state" the best action for the hidden true state. "random" draws
-                each action, and "wander" repeats each for a while, which covers more ground.
+                bound's, "state" the best action for the hidden true state, and "random" nothing.
             explore: the chance of a random action in place of the guide's.
 
         Both broadcast to [steps, count].
@@ -78,16 +80,13 @@ class Search:
             self.rng.random(shape) < explore, _GUIDES.index("random"), _GUIDES.indices(guide)
         )
         at_random = self.rng.integers(self.model.num_actions, size=shape)
-        turns = np.arange(steps)[:, None] * (self.rng.random(shape) < _WANDER_TURNS)
-        wandering = np.take_along_axis(at_random, np.maximum.accumulate(turns), axis=0)
         by_state = q_values.argmax(axis=0)
         beliefs = np.tile(exact.start, (*shape, 1))
         states = draw(beliefs[0], self.rng)
         for step, held in enumerate(beliefs[:-1]):
             by_policy = pool.actions[(held @ pool.vectors.T).argmax(axis=1)]
             by_qmdp = (held @ q_values.T).argmax(axis=1)
-            options = by_policy, by_qmdp, by_state[states], at_random[step], wandering[step]
-            actions = guides[step].choose(options)
+            actions = guides[step].choose((by_policy, by_qmdp, by_state[states], at_random[step]))
             states, observations = exact.sample(states, actions, self.rng)
             beliefs[step + 1], _ = exact.update(held, actions, observations)
         return beliefs

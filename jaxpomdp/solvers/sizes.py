@@ -36,4 +36,6 @@ class Sizes(NamedTuple):
         if tile < 1 or min(vectors, nodes) < 2 * max(actions, _FEWEST_VECTORS):
             return None
         tile = min(tile, vectors // 4)
-        return cls(tile, max(1, tile // 4), vectors, nodes, memory / 4, rate, vectors < wanted)
+        return cls(
+            tile, max(tile // 2, min(tile, 8)), vectors, nodes, memory / 4, rate, vectors < wanted
+        )

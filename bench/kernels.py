@@ -1,0 +1,105 @@
+"""Time the kernels against their NumPy oracles, and against a matrix product on the same device.
+
+python bench/kernels.py [MODEL]
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxpomdp as jp
+from jaxpomdp import reference
+
+ORACLE_BELIEFS = 128  # an oracle takes one belief at a time, so a sample gives its rate
+
+
+def seconds(function: Callable[[], Any]) -> float:
+    """The median of warm calls: at least three, and a second's worth."""
+    jax.block_until_ready(function())
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 1:
+        began = time.perf_counter()
+        jax.block_until_ready(function())
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def product_rate() -> float:
+    """Multiply-adds a second in a square float32 product at full precision, at its best size."""
+    product = jax.jit(lambda matrix: jnp.matmul(matrix, matrix, precision="highest"))
+    sizes = (1024, 2048) if jax.default_backend() == "cpu" else (4096, 8192)
+    matrices = (jax.random.normal(jax.random.key(0), (size, size)) for size in sizes)
+    return max(len(m) ** 3 / seconds(jax.tree_util.Partial(product, m)) for m in matrices)
+
+
+def time_kernels(model: jp.Model, count: int, vectors: int) -> None:
+    dense = reference.Dense(
+        model.dense_transition(), model.observation, model.reward, model.discount, model.start
+    )
+    beliefs = jp.sample_beliefs(jax.random.key(0), model, count)
+    policy = jp.pbvi(model, jp.sample_beliefs(jax.random.key(1), model, vectors), iterations=10)
+    rng = np.random.default_rng(0)
+    actions = rng.integers(model.num_actions, size=count)
+    observations = np.argmax(jp.observation_probabilities(model, beliefs, actions), axis=1)
+    alphas, sample = np.float64(policy.vectors), np.float64(beliefs[:ORACLE_BELIEFS])
+    # Each: the kernel, the oracle at one belief, and what of the kernel's output to compare.
+    kernels: dict[str, tuple[Callable, Callable, Callable]] = {
+        "update": (
+            lambda m, b, a, o, _: jp.update(m, b, a, o)[0],
+            lambda i: reference.update(dense, sample[i], actions[i], observations[i])[0],
+            lambda found: found,
+        ),
+        "successors": (
+            lambda m, b, *_: jp.successors(m, b)[0],
+            lambda i: reference.successors(dense, sample[i])[0],
+            lambda found: found,
+        ),
+        "backup": (
+            lambda m, b, a, o, p: jp.backup(m, p, b).vectors,
+            lambda i: reference.backup(dense, alphas, sample[i])[0] @ sample[i],
+            lambda found: (found * sample).sum(axis=1),
+        ),
+    }
+    inputs = jax.device_put((model, beliefs, actions, observations, policy))
+    for name, (kernel, oracle, compared) in kernels.items():
+        compiled = jax.tree_util.Partial(jax.jit(kernel), *inputs)
+        expected = jax.tree_util.Partial(lambda f: [f(i) for i in range(len(sample))], oracle)
+        ours, theirs = seconds(compiled), seconds(expected) * count / len(sample)
+        error = np.abs(compared(np.asarray(compiled()[: len(sample)])) - expected()).max()
+        share = ""
+        if name == "backup":
+            # Only the scores of every successor against every vector count as useful work.
+            rate, peak = count * model.observation.size * vectors / ours, product_rate()
+            share = f"{rate / 1e9:.0f} of {peak / 1e9:.0f}: {rate / peak:.0%}"
+        print(
+            f"| {name} | {count:,} | {1e3 * ours:,.1f} | {theirs / ours:.1f} | {error:.0e} | {share} |"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="random:92,5,17", help="a file or a built-in")
+    parser.add_argument("--beliefs", type=int, nargs="+", default=[1024, 4096, 16384, 65536])
+    parser.add_argument("--vectors", type=int, default=1024)
+    arguments = parser.parse_args()
+    model = jp.load(arguments.model, discounted=True)
+    print(
+        f"{model}\n{arguments.vectors} vectors, {jax.devices()[0].device_kind}, jaxlib {version('jaxlib')}\n"
+    )
+    print(
+        "| kernel | beliefs | ms | times the oracle | error | G multiply-adds/s, of a product's |"
+    )
+    print("|---|---|---|---|---|---|")
+    for count in arguments.beliefs:
+        time_kernels(model, count, arguments.vectors)
+
+
+if __name__ == "__main__":
+    main()

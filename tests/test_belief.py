@@ -1,0 +1,105 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from models import cases, distributions
+
+import jaxpomdp as jp
+from jaxpomdp import reference
+
+
+@pytest.fixture(scope="module")
+def keen(tiger):
+    """A tiger that is always heard on its own side."""
+    return tiger.replace(observation=np.stack([np.eye(2)] * 3))
+
+
+@given(cases())
+def test_one_step_matches_the_oracle(case):
+    model, dense, rng = case
+    beliefs = distributions(rng, (6, model.num_states))
+    actions = rng.integers(model.num_actions, size=6)
+    for name in "predict", "observation_probabilities", "belief_reward":
+        oracle = getattr(reference, name)
+        expected = np.array([oracle(dense, b, a) for b, a in zip(beliefs, actions, strict=True)])
+        sign = model.sign if name == "belief_reward" else 1
+        np.testing.assert_allclose(
+            getattr(jp, name)(model, beliefs, actions), sign * expected, atol=1e-6
+        )
+
+    posteriors, chances = map(
+        np.array, zip(*(reference.successors(dense, b) for b in beliefs), strict=True)
+    )
+    for found, expected in zip(jp.successors(model, beliefs), (posteriors, chances), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+
+    observations = rng.integers(model.num_observations, size=6)
+    updated, evidence = jax.jit(jp.update)(model, beliefs, actions, observations)
+    np.testing.assert_allclose(updated, posteriors[range(6), actions, observations], atol=1e-6)
+    np.testing.assert_allclose(evidence, chances[range(6), actions, observations], atol=1e-6)
+
+
+@given(cases())
+def test_filter_matches_the_oracle_and_ignores_padding(case):
+    model, dense, rng = case
+    actions = rng.integers(model.num_actions, size=(5, 4))
+    observations = rng.integers(model.num_observations, size=(5, 4))
+    lengths = np.arange(5)
+    actions[np.arange(4) >= lengths[:, None]] = -1
+    history, log_likelihood = map(
+        np.asarray, jp.filter(model, actions, observations, lengths=lengths)
+    )
+    for row, length in enumerate(lengths):
+        beliefs, expected = reference.filter(
+            dense, actions[row, :length], observations[row, :length]
+        )
+        last = beliefs[-1] if length else dense.start
+        np.testing.assert_allclose(history[row], [*beliefs, *[last] * (4 - length)], atol=1e-5)
+        assert log_likelihood[row] == pytest.approx(expected, abs=1e-4)
+
+
+def test_names_and_broadcasting(tiger):
+    heard = list(tiger.observations)
+    beliefs, evidence = jp.update(tiger, [0.5, 0.5], "listen", [heard] * 3)
+    np.testing.assert_allclose(beliefs, [[[0.85, 0.15], [0.15, 0.85]]] * 3, rtol=1e-6)
+    np.testing.assert_allclose(evidence, np.full((3, 2), 0.5), rtol=1e-6)
+    history, _ = jp.filter(tiger, ["listen", 0], heard, start=[0.3, 0.7])
+    np.testing.assert_allclose(history[-1], [0.3, 0.7], rtol=1e-5)
+
+
+def test_an_impossible_observation_raises_and_is_named(keen):
+    with pytest.raises(jp.ImpossibleObservation, match=rf"{keen.observations[1]}.*'listen'.*\[1\]"):
+        jp.update(keen, [[0.5, 0.5], [1, 0]], "listen", 1)
+
+
+def test_an_impossible_observation_under_a_trace_is_zero_with_finite_gradients(keen):
+    belief, evidence = jax.jit(jp.update)(keen, jnp.array([1.0, 0]), 0, 1)
+    assert not belief.any()
+    assert evidence == 0
+    history, log_likelihood = jp.filter(keen, [0, 0, 0], [0, 1, 0])
+    assert log_likelihood == -np.inf
+    np.testing.assert_array_equal(history, [[1, 0], [0, 0], [0, 0]])
+    gradient = jax.grad(lambda model: jp.filter(model, [0, 0, 0], [0, 1, 0])[1])(keen)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: jp.update(m, [0.5, 0.4], 0, 0), "belief sums to 0.9"),
+        (lambda m: jp.update(m, [[1, 0], [2, -1]], 0, 0), r"belief \[1\] gives state"),
+        (lambda m: jp.predict(m, [1, 0, 0], 0), r"shape \(3,\), not \(2,\)"),
+        (lambda m: jp.predict(m, m.start, 3), "action 3 is out of range"),
+        (lambda m: jp.predict(m, m.start, -1), "action -1 is out of range"),
+        (lambda m: jp.predict(m, m.start, 0.5), "a name or an index"),
+        (lambda m: jp.predict(m, m.start, "lisen"), "did you mean 'listen'"),
+        (lambda m: jp.update(m, m.start, [0, 0], [0, 0, 0]), "do not broadcast"),
+        (lambda m: jp.filter(m, [0, 0], [0, 2]), "observation 2 is out of range"),
+        (lambda m: jp.filter(m, [[0], [0, 0]], [[0], [0, 0]]), "pad them"),
+        (lambda m: jp.filter(m, [0, 0], [0, 0], lengths=3), "length 3 is out of range"),
+    ],
+)
+def test_bad_input_is_refused(tiger, call, message):
+    with pytest.raises(jp.InputError, match=message):
+        call(tiger)

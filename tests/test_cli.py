@@ -1,0 +1,155 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import jaxpomdp as jp
+from jaxpomdp.cli import main
+from jaxpomdp.cli.output import bound
+
+COSTLY = """discount: 0.5
+values: cost
+states: good bad
+actions: wait fix
+observations: quiet noisy
+T: wait
+0.7 0.3
+0 1
+T: fix : * : good 1
+O: *
+0.9 0.1
+0.2 0.8
+R: wait : bad : * : * 5
+R: fix : * : * : * 3
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command line in this process and a scratch folder; gives its code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.pomdp").write_text(COSTLY)
+
+    def run(command):
+        monkeypatch.setattr(sys, "argv", ["jaxpomdp", *command.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def result(run, command):
+    code, out, err = run(f"{command} --json")
+    assert code == 0, err
+    return json.loads(out, parse_constant=pytest.fail)
+
+
+def test_info(run):
+    expected = {"states": 2, "actions": 2, "observations": 2, "discount": 0.5, "objective": "cost"}
+    assert expected.items() <= result(run, "info m.pomdp").items()
+    assert "states        2\n" in run("info tiger")[1]
+
+
+def test_solve_verify_and_simulate_a_cost_model(run):
+    solved = result(run, "solve m.pomdp -o p.npz")
+    assert 0 < solved["lower"] <= solved["upper"] < 6
+    assert solved["trace"][-1][1:] == [solved["lower"], solved["upper"]]
+    assert solved["trace"][-1][0] <= solved["seconds"]
+    assert {"status", "device", "devices"} <= solved.keys()
+    assert solved["lower"] <= result(run, "verify m.pomdp p.npz")["guaranteed"] <= solved["upper"]
+    simulated = result(run, "simulate m.pomdp --policy p.npz --episodes 5000")
+    assert abs(simulated["mean"] - solved["upper"]) < 4 * simulated["stderr"]
+    assert result(run, "simulate m.pomdp --policy qmdp --episodes 1 --stop-at good,1") == {
+        "mean": 0,
+        "stderr": None,
+        "objective": "cost",
+        "episodes": 1,
+        "steps": 20,
+        "surprises": 0,
+    }
+
+
+def test_solve_shows_progress_and_saves_by_default(run, tmp_path):
+    code, out, err = run("solve tiger --discount 0.75")
+    assert code == 0
+    assert "lower      1.9334" in out
+    assert "lower" in err
+    assert "upper" in err
+    assert run("verify tiger tiger.policy.npz --discount 0.75")[1].startswith("guaranteed  1.9334")
+    assert "its discount is 0.75, not 0.95" in run("verify tiger tiger.policy.npz")[2]
+
+
+def test_printed_bounds_are_rounded_outwards():
+    assert (bound(2 / 3, "down"), bound(2 / 3, "up")) == ("0.66666666", "0.66666667")
+    assert (bound(-1 / 3, "down"), bound(-1 / 3, "up")) == ("-0.33333334", "-0.33333333")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("T: fix", "T: fxi", "m.pomdp:9: unknown action 'fxi'; did you mean 'fix'?"),
+        ("0 1\n", "0\n", "m.pomdp:6: "),
+        ("0.9 0.1", "nan 0.1", "m.pomdp:11: "),
+        ("0.9 0.1", "1.1 -0.1", "m.pomdp:11: "),
+        ("discount: 0.5", "discount: 1", "m.pomdp:1: discount 1 without a horizon"),
+        ("good bad", "1000000000", "m.pomdp:3: 1,000,000,000 states is more than the limit"),
+        (COSTLY, "", "m.pomdp"),
+        (COSTLY, "\0\1\2", "m.pomdp"),
+    ],
+)
+def test_a_bad_model_gets_one_message_and_keeps_the_old_policy(run, tmp_path, old, new, message):
+    (tmp_path / "m.pomdp").write_text(COSTLY.replace(old, new))
+    (tmp_path / "p.npz").write_text("precious")
+    code, out, err = run("solve m.pomdp -o p.npz --json")
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert err.startswith(f"error: {message}")
+    assert (tmp_path / "p.npz").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("solve tiger -o missing/p.npz", "cannot be written"),
+        ("solve tiger -o .", "cannot be written"),
+        ("solve m.pomdp -o m.pomdp", "overwrite the model"),
+        ("solve tiger --time nan", "--time must be"),
+        ("solve nothing.pomdp", "no such file"),
+        ("simulate tiger --policy qmpd", "the baselines are"),
+        ("verify tiger m.pomdp", "not a jaxpomdp policy file"),
+        ("verify tiger p.npz", "cannot be read"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_solving(run, monkeypatch, command, message):
+    monkeypatch.setattr(jp, "solve", lambda *_, **__: pytest.fail("it began to solve"))
+    code, _, err = run(command)
+    assert code == 2
+    assert message in err
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends signals")
+@pytest.mark.parametrize("sent", ["SIGINT", "SIGKILL"])
+def test_ctrl_c_saves_a_policy_and_a_kill_keeps_the_old_one(tmp_path, sent):
+    output = tmp_path / "p.npz"
+    output.write_text("precious")
+    # A shell's background job inherits an ignored SIGINT.
+    script = (
+        "import signal, jaxpomdp.cli as c; signal.signal(2, signal.default_int_handler); c.main()"
+    )
+    command = [sys.executable, "-c", script, "solve", "maze:9", "--time=99", "--json", "-o", output]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        assert any("lower" in line for line in process.stderr)
+        process.send_signal(getattr(signal, sent))
+        out, _ = process.communicate()
+    assert list(tmp_path.iterdir()) == [output]
+    if sent == "SIGKILL":
+        assert output.read_text() == "precious"
+    else:
+        solved, model = json.loads(out), jp.load("maze:9")
+        assert (process.returncode, solved["status"]) == (0, "interrupted")
+        assert jp.verify(model, jp.load_policy(output, model)) >= solved["lower"]
