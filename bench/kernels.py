@@ -78,9 +78,8 @@ def time_kernels(model: jp.Model, count: int, vectors: int) -> None:
             # Only the scores of every successor against every vector count as useful work.
             rate, peak = count * model.observation.size * vectors / ours, product_rate()
             share = f"{rate / 1e9:.0f} of {peak / 1e9:.0f}: {rate / peak:.0%}"
-        print(
-            f"| {name} | {count:,} | {1e3 * ours:,.1f} | {theirs / ours:.1f} | {error:.0e} | {share} |"
-        )
+        cells = f"{count:,} | {1e3 * ours:,.1f} | {theirs / ours:.1f} | {error:.0e} | {share}"
+        print(f"| {name} | {cells} |")
 
 
 def main() -> None:

@@ -59,7 +59,39 @@ _NAMES_BY_MODULE = {
     "solvers.solution": ["Solution", "Status"],
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
-__all__ = [*_MODULES, *_HOMES]
+__all__ = [
+    "Agent",
+    "AlphaVectors",
+    "ImpossibleObservation",
+    "InputError",
+    "Model",
+    "PolicyGraph",
+    "Search",
+    "Simulation",
+    "Solution",
+    "Status",
+    "backup",
+    "baselines",
+    "belief_reward",
+    "bounds",
+    "domains",
+    "expanders",
+    "filter",
+    "load",
+    "load_policy",
+    "mdp",
+    "observation_probabilities",
+    "pbvi",
+    "pomdp",
+    "predict",
+    "sample_beliefs",
+    "save_policy",
+    "simulate",
+    "solve",
+    "successors",
+    "update",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """Fixed points of discounted backups on the host, and what any iterate proves about them."""
 
+import collections
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -71,10 +72,5 @@ def iterates(
         previous = residual, image
 
 
-def fixed_point(
-    backup: Callable[[np.ndarray], np.ndarray], point: np.ndarray, tolerance: float
-) -> Iterate:
-    """The last of `iterates`."""
-    for last in iterates(backup, point, tolerance):  # noqa: B007
-        pass
-    return last
+def last(steps: Iterator[Iterate]) -> Iterate:
+    return collections.deque(steps, maxlen=1)[0]

@@ -29,7 +29,7 @@ R: fix : * : * : * 3
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    """Runs a command line in this process and a scratch folder; gives its code, stdout and stderr."""
+    """Runs a command line here, in a scratch folder; gives its code, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "m.pomdp").write_text(COSTLY)
 
@@ -80,6 +80,7 @@ def test_solve_shows_progress_and_saves_by_default(run, tmp_path):
     assert "lower" in err
     assert "upper" in err
     assert run("verify tiger tiger.policy.npz --discount 0.75")[1].startswith("guaranteed  1.9334")
+    assert result(run, "solve tiger --max-rounds 0")["policy"] == "tiger.2.policy.npz"
     assert "its discount is 0.75, not 0.95" in run("verify tiger tiger.policy.npz")[2]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxpomdp.errors import require_amount
-from jaxpomdp.fixed_point import Iterate, fixed_point, iterates
+from jaxpomdp.fixed_point import Iterate, iterates, last
 from jaxpomdp.model import Exact, Model, checks
 
 _DIRECT_UP_TO_STATES = 1500  # up to here a dense solve is quick at any discount
@@ -38,7 +38,7 @@ def _policy_values(exact: Exact, chances: np.ndarray, guess: np.ndarray) -> np.n
     moves, reward = mixture.tocsr() @ exact.transition, mixture @ exact.reward.ravel()
     if len(reward) <= _DIRECT_UP_TO_STATES:
         return np.linalg.solve(np.eye(len(reward)) - exact.discount * moves.toarray(), reward)
-    return fixed_point(lambda v: reward + exact.discount * (moves @ v), guess, 0).image
+    return last(iterates(lambda v: reward + exact.discount * (moves @ v), guess, 0)).image
 
 
 def _solution(model: Model, values: np.ndarray) -> MDPSolution:
@@ -49,9 +49,8 @@ def _solution(model: Model, values: np.ndarray) -> MDPSolution:
 def value_iteration(model: Model, *, tolerance: float = 0.0) -> MDPSolution:
     """The optimal V and Q, to within `tolerance` or as near as float64 allows."""
     model.require_discounted()
-    for last in value_iterates(model.exact, require_amount("tolerance", tolerance)):  # noqa: B007
-        pass
-    return _solution(model, last.image)
+    steps = value_iterates(model.exact, require_amount("tolerance", tolerance))
+    return _solution(model, last(steps).image)
 
 
 def evaluate_policy(model: Model, policy: Any) -> MDPSolution:

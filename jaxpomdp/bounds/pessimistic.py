@@ -25,4 +25,6 @@ def blind_graph(model: Model, max_steps: int | None = None) -> tuple[PolicyGraph
 
     actions = np.arange(model.num_actions)
     links = np.repeat(actions[:, None], model.num_observations, axis=1)
-    return certified(model, np.stack([values(action) for action in actions]), actions, links)
+    return certified(
+        model, np.stack([values(action) for action in actions.tolist()]), actions, links
+    )

@@ -1,5 +1,6 @@
 """The commands. JAX is imported only once one of them runs, through the lazy package."""
 
+import itertools
 import os
 import time
 from pathlib import Path
@@ -58,7 +59,7 @@ def solve(
         typer.Option(
             "--output",
             "-o",
-            help="Where to save the policy. [default: MODEL's name, as NAME.policy.npz here]",
+            help="Where to save the policy. [default: a new NAME.policy.npz]",
         ),
     ] = None,
     time_limit: Annotated[
@@ -124,8 +125,11 @@ def solve(
 
 
 def _default_output(source: str) -> str:
-    name = Path(Path(source).name.removesuffix(".gz")).stem
-    return name.replace(":", "-").replace(",", "-") + ".policy.npz"
+    """A name in the working folder that is free, so that no earlier policy is lost."""
+    name = Path(Path(source).name.removesuffix(".gz")).stem.replace(":", "-").replace(",", "-")
+    numbers = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
+    paths = (f"{name}{number}.policy.npz" for number in numbers)
+    return next(path for path in paths if not os.path.lexists(path))
 
 
 @app.command()

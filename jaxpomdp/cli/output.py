@@ -35,10 +35,8 @@ def _progress_line(solution: "Solution | None") -> str:
     clock = f"{time.perf_counter() - STARTED:6.1f} s"
     if solution is None:
         return clock
-    return (
-        f"{clock}  lower {bound(solution.lower, 'down'):<11} upper {bound(solution.upper, 'up'):<11}"
-        f" gap {solution.gap:<9.3g} {solution.num_vectors} vectors"
-    )
+    lower, upper = bound(solution.lower, "down"), bound(solution.upper, "up")
+    return f"{clock}  lower {lower:<11} upper {upper:<11} gap {solution.gap:.3g}"
 
 
 @contextlib.contextmanager

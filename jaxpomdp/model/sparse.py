@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jaxpomdp.arrays import Array
+from jaxpomdp.arrays import Array, contract
+
+# A written-out sum fuses with its gathers, which is several times faster on a CPU than a reduction.
+_UNROLLED_UP_TO = 16
+
+
+def _gather(vectors: jax.Array, columns: Array) -> jax.Array:
+    return vectors.at[..., columns].get(mode="promise_in_bounds")
 
 
 class Bucket(NamedTuple):
@@ -18,6 +25,13 @@ class Bucket(NamedTuple):
 
     columns: Array  # [R, W]
     weights: Array  # [R, W]
+
+    def multiply(self, vectors: jax.Array) -> jax.Array:
+        """[..., S] to [..., R]."""
+        if self.columns.shape[1] > _UNROLLED_UP_TO:
+            return contract("...rw,rw->...r", _gather(vectors, self.columns), self.weights)
+        slices = zip(self.columns.T, self.weights.T, strict=True)
+        return functools.reduce(jnp.add, (_gather(vectors, at) * weight for at, weight in slices))
 
 
 class PaddedRows(NamedTuple):
@@ -31,14 +45,8 @@ class PaddedRows(NamedTuple):
 
     def multiply(self, vectors: jax.Array) -> jax.Array:
         """[..., S] to [..., A, S]."""
-        # With the state axis first, each gather reads a contiguous run of the batch.
-        by_state = vectors.reshape(-1, vectors.shape[-1]).T  # [S, B]
-        sums = [
-            (by_state.at[columns].get(mode="promise_in_bounds") * weights[..., None]).sum(axis=1)
-            for columns, weights in self.buckets
-        ]
-        rows = jnp.concatenate(sums).at[self.position].get(mode="promise_in_bounds")  # [A, S, B]
-        return jnp.moveaxis(rows, -1, 0).reshape(vectors.shape[:-1] + self.position.shape)
+        rows = jnp.concatenate([bucket.multiply(vectors) for bucket in self.buckets], axis=-1)
+        return _gather(rows, self.position)
 
     def filled(self, weights: Array) -> "PaddedRows":
         """This layout, whose weights are entry numbers from 1, with those entries put in."""

@@ -37,12 +37,12 @@ class World(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    states: jax.Array  # [E]
-    nodes: jax.Array | None  # [E] for a graph
-    beliefs: jax.Array | None  # [E, S] where they are needed
-    lengths: jax.Array  # [E]
-    surprises: jax.Array  # [E] observations that the belief had ruled out
-    misfires: jax.Array  # [E] bool: the policy gave something that is no action
+    states: Array  # [E]
+    nodes: Array | None  # [E] for a graph
+    beliefs: Array | None  # [E, S] where they are needed
+    lengths: Array  # [E]
+    surprises: Array  # [E] observations that the belief had ruled out
+    misfires: Array  # [E] bool: the policy gave something that is no action
 
 
 def _decide(
@@ -94,7 +94,7 @@ def advance(
         (before, total), (uniforms, weight) = carry, inputs
         is_live = ~world.stops[before.states] & (weight >= 0)
         if isinstance(policy, Links):
-            actions, misfires = policy.actions[before.nodes], False
+            actions, misfires = policy.actions[before.nodes], before.misfires
         else:
             actions, misfires = _decide(policy, before.beliefs, uniforms[2], len(world.reward))
         states, observations = world.sampler.step(uniforms[:2], before.states, actions)

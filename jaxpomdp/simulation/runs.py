@@ -64,12 +64,15 @@ def simulate(
     episodes, steps = require_count("episodes", episodes, most=MAX_EPISODES), _steps(world, steps)
     if trajectories and episodes * steps * (model.num_states + 4) > MAX_RECORDED:
         raise InputError(
-            f"the trajectories would hold more than {MAX_RECORDED:,} numbers; ask for fewer episodes or steps."
+            f"the trajectories would hold more than {MAX_RECORDED:,} numbers; "
+            "ask for fewer episodes or steps."
         )
     stops = np.zeros(model.num_states, bool)
     stops[
         model.states.indices(
-            [stop_at] if np.ndim(stop_at) == 0 and not isinstance(stop_at, set) else list(stop_at)
+            [stop_at]
+            if isinstance(stop_at, str) or not isinstance(stop_at, Iterable)
+            else list(stop_at)
         )
     ] = True
     runner = _Runner(model, world, policy, stops, steps, trajectories, _generator(key))
@@ -168,7 +171,8 @@ class _Runner:
         episodes = jax.device_get(episodes)
         if episodes.misfires.any():
             raise InputError(
-                f"the policy returned an action outside 0 to {len(exact.reward) - 1}, or probabilities that do not sum to 1."
+                f"the policy returned an action outside 0 to {len(exact.reward) - 1}, "
+                "or probabilities that do not sum to 1."
             )
         lengths, discount = episodes.lengths, exact.discount
         weight = lengths if discount == 1 else (1 - discount**lengths) / (1 - discount)

@@ -27,6 +27,7 @@ class Closer:
         self._generations = 1.0  # the window, as a multiple of the pool
         self.work = 0.0  # nominal seconds of the last closing
         self.last_at = 0.0  # the pool's work by then
+        self.last_claim = np.inf  # the pool's claim after it
         self.nodes = 0  # in the last graph
         self.fell_short = False  # the last graph lost value that a wider window may keep
 
@@ -63,4 +64,5 @@ class Closer:
             self._generations = max(1.0, min(self._generations, self.nodes / pool.count) / 2)
         if self._feeds_back and reward > pool.claim:
             pool.adopt(graph._replace(vectors=np.asarray(policy.vectors)), roots)
+        self.last_claim = pool.claim
         return policy, reward

@@ -41,13 +41,14 @@ class Device:
     def __init__(self, model: Model, sizes: Sizes) -> None:
         """Starts the kernels compiling, and returns without waiting for them."""
         self._began = time.perf_counter()
+        self.sizes = sizes
         self.compile_seconds = 0.0
         self._exact, self._tile, self._tables = model.exact, sizes.tile, model.tables()
         self._dtype = np.dtype(self._tables.start.dtype)
         self._scale = float(np.ptp(self._exact.reward)) or 1.0
         self._offset = 0.0
         # One tile of slack lets the last write run past the last slot.
-        buffer = np.zeros((sizes.vectors + sizes.tile, model.num_states), self._dtype)
+        buffer = np.zeros((sizes.slots + sizes.tile, model.num_states), self._dtype)
         self._vectors = jax.device_put(buffer)
         tile, index = buffer[: sizes.tile], np.int32(0)
         threads = concurrent.futures.ThreadPoolExecutor(2)

@@ -5,14 +5,14 @@ import numpy as np
 from jaxpomdp.arrays import best_on_host
 from jaxpomdp.solvers.search import Search
 
-_RANDOM_BELIEFS = 1024
 _MOST_STEPS = 512
 _APART = 1e-12  # beliefs at a smaller squared distance count as one
 
 
 def _steps(search: Search, horizons: float, most: int) -> int:
-    """The length of an episode that lasts this many effective horizons."""
-    return max(4, round(min(horizons / (1 - search.model.exact.discount), most)))
+    """The length of an episode that lasts this many effective horizons, if there is room."""
+    room = 2 * search.most_beliefs / search.batch
+    return max(4, round(min(horizons / (1 - search.model.exact.discount), most, room)))
 
 
 def _signatures(beliefs: np.ndarray) -> np.ndarray:
@@ -47,7 +47,7 @@ def guided_episodes(search: Search) -> np.ndarray:
 def survey(search: Search) -> np.ndarray:
     """Beliefs that spread out from the start whatever the rewards. They find information that no
     optimist would go out of its way for."""
-    wanted, width = min(8 + search.round // 2, 128) * search.batch, 2 * search.batch
+    wanted = min((8 + search.round // 2) * search.batch, search.most_beliefs // 2)
     held, misses = search.model.exact.start[None], 0
     layers = [held]
     for _ in range(_steps(search, 4, _MOST_STEPS)):
@@ -57,8 +57,9 @@ def survey(search: Search) -> np.ndarray:
             break
     # Beliefs that are backed up together do not see each other's results, so thin layers are
     # repeated to a full tile each. A reward then travels all the way back in one sweep.
+    tile, states = 2 * search.batch, held.shape[1]
     return np.vstack(
-        [np.resize(layer, (len(layer) + -len(layer) % width, held.shape[1])) for layer in layers]
+        [np.resize(layer, (-(-len(layer) // tile) * tile, states)) for layer in layers]
     )
 
 
@@ -67,7 +68,7 @@ def random_episodes(search: Search) -> np.ndarray:
     if search.round:
         return search.beliefs[:0]
     steps = _steps(search, 2, 128)
-    return search.episodes(-(-(search.most_beliefs or _RANDOM_BELIEFS) // steps), steps, "random")
+    return search.episodes(-(-search.most_beliefs // steps), steps, "random")
 
 
 def farthest_successors(search: Search) -> np.ndarray:

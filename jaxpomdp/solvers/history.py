@@ -20,6 +20,7 @@ class History:
     def __init__(self, first: Nodes) -> None:
         self._chunks = [first]
         self.size = len(first.actions)
+        self.has_forgotten = False  # whether a trim has had to drop an ancestor
 
     def append(self, nodes: Nodes) -> np.ndarray:
         """Returns the places of the new nodes."""
@@ -41,3 +42,10 @@ class History:
         place[kept] = np.arange(len(kept))
         subset = Nodes(*(column[kept] for column in nodes))
         return subset._replace(links=place[subset.links]), place[roots]
+
+    def trim(self, roots: np.ndarray, limit: int) -> np.ndarray:
+        """Keep only `newest_ancestors`. Returns the roots' new places."""
+        kept, roots = self.newest_ancestors(roots, limit)
+        self._chunks, self.size = [kept], len(kept.actions)
+        self.has_forgotten |= bool((kept.links < 0).any())
+        return roots

@@ -20,14 +20,14 @@ def _tiles(pool: Pool, count: int) -> Iterator[slice]:
     return (slice(first, first + pool.sizes.tile) for first in range(0, count, pool.sizes.tile))
 
 
-def _focused_round(search: Search, pool: Pool, found: np.ndarray, most: int) -> Iterator[None]:
+def _focused_round(search: Search, pool: Pool, found: np.ndarray) -> Iterator[None]:
     """Back up the new beliefs, last first, then each vector at the centre of its demand.
 
     The first carries rewards back along whole episodes. The second is Lloyd's clustering step:
     a vector made at the mean of the beliefs that use it is the best one for all of them.
     """
     # A sweep costs the square of the vectors, so this keeps the number of sweeps growing too.
-    limit = min(most, int(96 + 30 * np.sqrt(pool.terms / 1e9)))
+    limit = min(search.most_beliefs, int(96 + 30 * np.sqrt(pool.terms / 1e9)))
 
     def sweep(beliefs: np.ndarray, weights: np.ndarray) -> Iterator[None]:
         for tile in _tiles(pool, len(beliefs)):
@@ -49,26 +49,26 @@ def _focused_round(search: Search, pool: Pool, found: np.ndarray, most: int) -> 
             break
 
 
-def _hold(search: Search, found: np.ndarray, most: int) -> np.ndarray:
+def _hold(search: Search, found: np.ndarray) -> np.ndarray:
     """Add the beliefs that are new to the search's set, while there is room."""
-    search.beliefs = expanders.distinct(np.vstack([search.beliefs, found]))[:most]
+    search.beliefs = expanders.distinct(np.vstack([search.beliefs, found]))[: search.most_beliefs]
     return search.beliefs
 
 
-def _pbvi_round(search: Search, pool: Pool, found: np.ndarray, most: int) -> Iterator[None]:
+def _pbvi_round(search: Search, pool: Pool, found: np.ndarray) -> Iterator[None]:
     """Pineau, Gordon and Thrun, 2003: grow the set, then back up all of it, several times."""
-    beliefs = _hold(search, found, most)
+    beliefs = _hold(search, found)
     for _ in range(_PBVI_SWEEPS):
         previous = pool.count
         for tile in _tiles(pool, len(beliefs)):
             pool.back_up(beliefs[tile], np.zeros(len(beliefs[tile])), previous)
             yield
-        pool.prune(beliefs, most)
+        pool.prune(beliefs, search.most_beliefs)
 
 
-def _perseus_round(search: Search, pool: Pool, found: np.ndarray, most: int) -> Iterator[None]:
+def _perseus_round(search: Search, pool: Pool, found: np.ndarray) -> Iterator[None]:
     """Spaan and Vlassis, 2005: back up random beliefs until each has been backed up or improved."""
-    beliefs, previous = _hold(search, found, most), pool.count
+    beliefs, previous = _hold(search, found), pool.count
     waiting = search.rng.permutation(beliefs)
     before, _ = best_on_host(waiting, pool.vectors)
     while len(waiting):
@@ -79,12 +79,12 @@ def _perseus_round(search: Search, pool: Pool, found: np.ndarray, most: int) -> 
         if pool.count > seen:
             unimproved = best_on_host(waiting, pool.vectors[seen:])[0] <= before
             waiting, before = waiting[unimproved], before[unimproved]
-    pool.prune(beliefs, most)
+    pool.prune(beliefs, search.most_beliefs)
 
 
 class Method(NamedTuple):
     expand: Expand
-    round: Callable[[Search, Pool, np.ndarray, int], Iterator[None]]
+    round: Callable[[Search, Pool, np.ndarray], Iterator[None]]
     feeds_back: bool  # whether the values of closed graphs return to the search
 
 

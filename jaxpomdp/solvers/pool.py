@@ -4,10 +4,11 @@ import numpy as np
 import scipy.sparse
 
 from jaxpomdp.arrays import batches, best_on_host
+from jaxpomdp.backups import page_size
 from jaxpomdp.model import Exact
+from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.solvers.device import Device
 from jaxpomdp.solvers.history import History, Nodes
-from jaxpomdp.solvers.sizes import Sizes
 
 _CALL_SECONDS = 7e-4  # nominal cost of a tile beyond its arithmetic
 
@@ -25,18 +26,19 @@ class Pool:
     says how much the vector matters, and its direction is the best place to back it up next.
     """
 
-    def __init__(self, exact: Exact, sizes: Sizes, device: Device, first: Nodes) -> None:
-        self.exact, self.sizes, self.device = exact, sizes, device
-        self.history = History(first)
+    def __init__(self, exact: Exact, device: Device, first: PolicyGraph) -> None:
+        self.exact, self.device, self.sizes = exact, device, device.sizes
+        vectors, actions = np.asarray(first.vectors), np.asarray(first.actions)
+        witnesses = np.tile(exact.start.astype(np.float32), (len(actions), 1))
+        self.history = History(Nodes(vectors, actions, np.asarray(first.links), witnesses))
         self.backups = 0
-        self.gains = 0  # backups that raised the value at their belief
         self.terms = 0.0  # (successor, vector, state) products so far
         self.work = 0.0  # nominal seconds
-        self._vectors, self._demand = np.empty((2, sizes.vectors, len(exact.start)))
-        self._actions, self._nodes = np.empty((2, sizes.vectors), np.int32)
+        self._vectors, self._demand = np.empty((2, self.sizes.slots, len(exact.start)))
+        self._actions, self._nodes = np.empty((2, self.sizes.slots), np.int32)
         self._unspread: list[tuple[np.ndarray, ...]] = []  # weighted beliefs, actions, links
         self.count = 0
-        self._fill(first.vectors, first.actions, np.arange(self.history.size), 0 * first.vectors)
+        self._fill(vectors, actions, np.arange(len(actions)), np.zeros_like(vectors))
         device.load(self.vectors)
 
     @property
@@ -74,13 +76,14 @@ class Pool:
 
     @property
     def has_room(self) -> bool:
-        return self.count + self.sizes.tile <= self.sizes.vectors
+        return self.count + self.sizes.tile <= self.sizes.slots
 
-    def _fill(self, *columns: np.ndarray) -> None:
-        slots = slice(self.count, self.count + len(columns[0]))
-        stores = self._vectors, self._actions, self._nodes, self._demand
-        for store, column in zip(stores, columns, strict=True):
-            store[slots] = column
+    def _fill(
+        self, vectors: np.ndarray, actions: np.ndarray, nodes: np.ndarray, demand: np.ndarray
+    ) -> None:
+        slots = slice(self.count, self.count + len(actions))
+        self._vectors[slots], self._actions[slots] = vectors, actions
+        self._nodes[slots], self._demand[slots] = nodes, demand
         self.count = slots.stop
 
     def back_up(self, beliefs: np.ndarray, weights: np.ndarray, visible: int) -> None:
@@ -99,9 +102,8 @@ class Pool:
             )
             self.device.write(vectors, self.count)
             self._fill(vectors, actions, nodes, witnesses * weights[new, None] / 2)
-        terms = self.sizes.tile * self.exact.likelihood.size * (visible + 64)
+        terms = self.sizes.tile * self.exact.likelihood.size * (visible + page_size())
         self.backups += len(beliefs)
-        self.gains += len(new)
         self.terms += terms
         self.work += _CALL_SECONDS + terms / self.sizes.terms_per_second
 
@@ -121,8 +123,7 @@ class Pool:
         self._fill(*columns)
         self.device.load(self.vectors)
         if self.history.size > 2 * self.sizes.nodes:
-            remembered, self.nodes[:] = self.history.newest_ancestors(self.nodes, self.sizes.nodes)
-            self.history = History(remembered)
+            self.nodes[:] = self.history.trim(self.nodes, self.sizes.nodes)
 
     def adopt(self, graph: Nodes, roots: np.ndarray) -> None:
         """Move each slot to its node in an evaluated graph, where that serves its demand better."""

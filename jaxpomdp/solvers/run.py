@@ -13,20 +13,22 @@ from jaxpomdp.bounds.pessimistic import blind_graph
 from jaxpomdp.model import Model, checks
 from jaxpomdp.solvers.closing import Closer
 from jaxpomdp.solvers.device import Device
-from jaxpomdp.solvers.history import Nodes
 from jaxpomdp.solvers.methods import Method
 from jaxpomdp.solvers.pool import Pool
 from jaxpomdp.solvers.search import Search
-from jaxpomdp.solvers.sizes import Sizes
+from jaxpomdp.solvers.sizes import BOUND_SHARE, Sizes
 from jaxpomdp.solvers.solution import Solution, Status, TraceRow
 from jaxpomdp.solvers.stopping import Stopping
 
-_BLIND_STEPS = 100
-_HEAD_START = 0.1  # nominal seconds of upper-bound work, done while the kernels compile
+# In nominal seconds. The first two are spent while the kernel compiles.
+_BLIND_WORK = 0.1
+_CEILING_HEAD_START = 0.15
+_CEILING_SHARE = 1 / 3  # of the search's own work
+_TIMED_NODES = 256  # a closing of fewer nodes is mostly fixed costs
 
 
 class Run:
-    """Works in maximised rewards, and turns to the model's own sense only to report."""
+    """Works in maximised rewards, between a floor that the policy earns and a ceiling."""
 
     def __init__(
         self,
@@ -41,12 +43,17 @@ class Run:
         self._model, self._method, self._stopping = model, method, stopping
         self._callback, self._seed, self._most_beliefs = callback, seed, most_beliefs
         exact = model.exact
-        self._sizes = Sizes.fitting(exact, memory, most_beliefs or 0)
-        self._device = Device(model, self._sizes) if self._sizes else None
-        self._policy, self._floor = blind_graph(model, _BLIND_STEPS)
+        sizes = Sizes.fitting(exact, memory, most_beliefs or 0)
+        self._device = Device(model, sizes) if sizes else None
+        step_work = (
+            1e-4 * model.num_actions + 2e-9 * exact.transition.nnz + 3e-8 * exact.reward.size
+        )
+        self._policy, self._floor = blind_graph(model, 3 + min(100, int(_BLIND_WORK / step_work)))
         self._blind_value = self._floor
         self._ceiling = Ceiling(exact)
-        self._ceiling_steps = self._ceiling.steps("tib", 1e-5 * exact.reward_scale, memory / 4)
+        self._ceiling_steps = self._ceiling.steps(
+            "tib", 1e-5 * exact.reward_scale, BOUND_SHARE * memory
+        )
         self._next_ceiling_work = next(self._ceiling_steps)
         self._ceiling_work = 0.0
         self._trace: list[TraceRow] = []
@@ -64,67 +71,51 @@ class Run:
 
     def _solve(self) -> Status:
         self._report()
-        self._tighten_ceiling(_HEAD_START)
-        if self._sizes is None or self._device is None:
+        self._tighten_ceiling(_CEILING_HEAD_START)
+        if self._device is None:
             self._tighten_ceiling(np.inf)
             return self._stopping.urgent() or Status.MEMORY
-        while True:
-            if status := self._reason_to_stop(0):
-                return status
-            if self._device.is_ready(timeout=0.02):
-                break
-        blind, start = self._policy, self._model.exact.start
-        witnesses = np.tile(start.astype(np.float32), (len(blind.actions), 1))
-        first = Nodes(*map(np.asarray, (blind.vectors, blind.actions, blind.links)), witnesses)
-        self._pool = pool = Pool(self._model.exact, self._sizes, self._device, first)
-        self._search = search = Search(
-            self._model, pool, self._ceiling, self._seed, self._most_beliefs
-        )
+        while not (status := self._reason_to_stop(0)) and not self._device.is_ready(timeout=0.02):
+            pass
+        if status:
+            return status
+        self._pool = pool = Pool(self._model.exact, self._device, self._policy)
+        most = min(self._most_beliefs or pool.sizes.slots, pool.sizes.slots // 2)
+        self._search = search = Search(self._model, pool, self._ceiling, self._seed, most)
         closer = Closer(self._model, pool, self._method.feeds_back)
-        status = self._search_until_stop(search, pool, closer)
-        self._close(pool, closer)
-        while closer.fell_short and not self._stopping.urgent(self._reserve(closer)):
-            self._close(pool, closer)
+        while not (status := self._round(search, pool, closer)):
+            pass
+        if not self._is_tight(self._floor) and self._unbanked(pool, closer) > 1e-7 * self._scale():
+            self._close(closer)
+            while closer.fell_short and not self._stopping.urgent(self._reserve(closer)):
+                self._close(closer)
         if status in (Status.STALLED, Status.MEMORY):
             self._tighten_ceiling(np.inf)
         return status
 
-    def _search_until_stop(self, search: Search, pool: Pool, closer: Closer) -> Status:
-        stopping, sizes = self._stopping, pool.sizes
-        most = min(self._most_beliefs or sizes.vectors, sizes.vectors // 2)
-        while True:
-            found = checks.beliefs(
-                self._method.expand(search), self._model.states, "expand's result"
-            )
-            for _ in self._method.round(
-                search, pool, np.asarray(found).reshape(-1, found.shape[-1]), most
-            ):
-                if status := stopping.urgent(self._reserve(closer)):
-                    return status
-                if self._is_worth_closing(pool, closer):
-                    # The next closing will gain as much again, so precision can wait for the last.
-                    self._close(pool, closer, 0.02 * (pool.claim - self._floor))
-                    if self._is_tight(self._floor):
-                        return Status.GAP
-            search.round += 1
-            self._tighten_ceiling(_HEAD_START + pool.work / 3)
-            if status := self._reason_to_stop(search.round):
+    def _round(self, search: Search, pool: Pool, closer: Closer) -> Status | None:
+        """Collect beliefs and back them up. Returns the reason to stop, if there is one."""
+        found = checks.beliefs(self._method.expand(search), self._model.states, "expand's result")
+        for _ in self._method.round(search, pool, np.asarray(found).reshape(-1, found.shape[-1])):
+            if status := self._stopping.urgent(self._reserve(closer)):
                 return status
-            # A cramped search can go on claiming more than any graph that fits will earn.
-            value = self._floor if sizes.is_cramped else max(pool.claim, self._floor)
-            if stopping.has_stalled(pool.work, value, self._scale()):
-                is_full = sizes.is_cramped and max(pool.count, len(search.beliefs)) >= most
-                return Status.MEMORY if is_full else Status.STALLED
-
-    def _is_worth_closing(self, pool: Pool, closer: Closer) -> bool:
-        """Closings take up to half of the work while they gain much, and a tenth later."""
-        since = pool.work - closer.last_at
-        if since < closer.work:
-            return False
-        gain = pool.claim - self._floor
-        if gain > 0.05 * self._scale() or self._is_tight(pool.claim):
-            return since >= 0.15 * pool.work
-        return gain > self._tolerance() and since >= max(0.3 * pool.work, 8 * closer.work)
+            if self._is_worth_closing(pool, closer):
+                # The next closing will gain as much again, so precision can wait for the last.
+                self._close(closer, slack=0.02 * self._unbanked(pool, closer))
+                if self._is_tight(self._floor):
+                    return Status.GAP
+        search.round += 1
+        self._tighten_ceiling(_CEILING_HEAD_START + _CEILING_SHARE * pool.work)
+        if status := self._reason_to_stop(search.round):
+            return status
+        is_full = pool.sizes.is_cramped and pool.history.has_forgotten
+        # A search that is out of memory can go on claiming more than any graph that fits will earn.
+        if self._stopping.has_stalled(
+            pool.work, self._floor if is_full else pool.claim, self._scale()
+        ):
+            is_full |= pool.sizes.is_cramped and len(search.beliefs) >= pool.sizes.slots // 2
+            return Status.MEMORY if is_full else Status.STALLED
+        return None
 
     def _reason_to_stop(self, rounds: int) -> Status | None:
         if self._is_tight(self._floor):
@@ -144,21 +135,31 @@ class Run:
         """A loss of value too small to work for."""
         return 1e-4 * self._scale()
 
+    def _unbanked(self, pool: Pool, closer: Closer) -> float:
+        """What the search has gained that no closing has yet secured."""
+        return pool.claim - min(self._floor, closer.last_claim)
+
+    def _is_worth_closing(self, pool: Pool, closer: Closer) -> bool:
+        """Closings take up to half of the work while they gain much, and a tenth later."""
+        since = pool.work - closer.last_at
+        if since < max(closer.work, 0.15 * pool.work):
+            return False
+        gain = self._unbanked(pool, closer)
+        if gain > 0.05 * self._scale() or self._is_tight(pool.claim):
+            return True
+        return gain > self._tolerance() and since >= max(0.3 * pool.work, 8 * closer.work)
+
     def _reserve(self, closer: Closer) -> float:
         """Seconds to keep for the last closing."""
-        return min(
-            1.2 * self._seconds_per_node * max(closer.window, 256), self._stopping.seconds / 4
-        )
+        expected = self._seconds_per_node * max(closer.window, _TIMED_NODES)
+        return min(1.2 * expected, self._stopping.seconds / 6)
 
-    def _close(self, pool: Pool, closer: Closer, slack: float = 0.0) -> None:
-        if pool.claim <= self._floor + 1e-3 * self._tolerance():
-            closer.fell_short = False
-            return
+    def _close(self, closer: Closer, slack: float = 0.0) -> None:
         began = time.perf_counter()
         policy, reward = closer.close(
             self._tolerance(), slack, lambda: self._stopping.seconds_left < 0
         )
-        self._seconds_per_node = (time.perf_counter() - began) / max(closer.nodes, 256)
+        self._seconds_per_node = (time.perf_counter() - began) / max(closer.nodes, _TIMED_NODES)
         if reward > self._floor:
             self._policy, self._floor = policy, reward
             self._report()
@@ -173,11 +174,11 @@ class Run:
         self._report()
 
     def _record(self) -> bool:
-        """Add a row to the trace if a bound has moved."""
-        bounds = sorted(
-            self._model.sign * value + 0.0 for value in (self._floor, self._ceiling.at_start)
-        )
-        has_moved = not self._trace or list(self._trace[-1][1:]) != bounds
+        """Add a row to the trace, in the model's own sense, if a bound has moved."""
+        bounds = self._floor, self._ceiling.at_start
+        if self._model.objective == "cost":
+            bounds = -bounds[1], -bounds[0]
+        has_moved = not self._trace or self._trace[-1][1:] != bounds
         if has_moved:
             self._trace.append(TraceRow(self._stopping.seconds, *bounds))
         return has_moved

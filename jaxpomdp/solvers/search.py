@@ -16,26 +16,26 @@ _GUIDES = Names.of("guide", 4, ["policy", "qmdp", "state", "random"])
 
 
 class Search:
-    """The argument of `expand`. It takes and gives NumPy arrays of any length, and compiles nothing.
+    """The argument of `expand`. Its methods take NumPy arrays of any length, and compile nothing.
 
     Attributes:
         model: the model being solved.
         rng: a generator seeded by the solve's `seed`.
         round: the number of rounds finished.
         beliefs: [N, S] the beliefs that the search holds.
-        most_beliefs: the cap that `beliefs=` set, or None.
+        most_beliefs: how many it may hold, by `beliefs=` and the memory budget.
         batch: the episodes in a round; the device backs up at most twice as many beliefs at once.
     """
 
     def __init__(
-        self, model: Model, pool: Pool, ceiling: Ceiling, seed: int, most_beliefs: int | None
+        self, model: Model, pool: Pool, ceiling: Ceiling, seed: int, most_beliefs: int
     ) -> None:
         self.model = model
         self.rng = np.random.default_rng(seed)
         self.round = 0
         self.beliefs = model.exact.start[None]
         self.most_beliefs = most_beliefs
-        self.batch = pool.sizes.walkers
+        self.batch = pool.sizes.episodes
         self._pool, self._ceiling = pool, ceiling
 
     @property
