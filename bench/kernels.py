@@ -89,9 +89,8 @@ def main() -> None:
     parser.add_argument("--vectors", type=int, default=1024)
     arguments = parser.parse_args()
     model = jp.load(arguments.model, discounted=True)
-    print(
-        f"{model}\n{arguments.vectors} vectors, {jax.devices()[0].device_kind}, jaxlib {version('jaxlib')}\n"
-    )
+    device = jax.devices()[0].device_kind
+    print(f"{model}\n{arguments.vectors} vectors, {device}, jaxlib {version('jaxlib')}\n")
     print(
         "| kernel | beliefs | ms | times the oracle | error | G multiply-adds/s, of a product's |"
     )

@@ -1,3 +1,5 @@
+import sys
+
 from jaxpomdp.cli import main
 
-main()
+sys.exit(main())

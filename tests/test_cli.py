@@ -8,7 +8,7 @@ import pytest
 
 import jaxpomdp as jp
 from jaxpomdp.cli import main
-from jaxpomdp.cli.output import bound
+from jaxpomdp.cli.output import AtLeast, AtMost
 
 COSTLY = """discount: 0.5
 values: cost
@@ -35,9 +35,7 @@ def run(tmp_path, monkeypatch, capsys):
 
     def run(command):
         monkeypatch.setattr(sys, "argv", ["jaxpomdp", *command.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
+        return main(), *capsys.readouterr()
 
     return run
 
@@ -85,8 +83,8 @@ def test_solve_shows_progress_and_saves_by_default(run, tmp_path):
 
 
 def test_printed_bounds_are_rounded_outwards():
-    assert (bound(2 / 3, "down"), bound(2 / 3, "up")) == ("0.66666666", "0.66666667")
-    assert (bound(-1 / 3, "down"), bound(-1 / 3, "up")) == ("-0.33333334", "-0.33333333")
+    assert f"{AtLeast(2 / 3)!s} {AtMost(2 / 3)!s}" == "0.66666666 0.66666667"
+    assert f"{AtLeast(-1 / 3)!s} {AtMost(-1 / 3)!s}" == "-0.33333334 -0.33333333"
 
 
 @pytest.mark.parametrize(
@@ -118,6 +116,8 @@ def test_a_bad_model_gets_one_message_and_keeps_the_old_policy(run, tmp_path, ol
         ("solve tiger -o .", "cannot be written"),
         ("solve m.pomdp -o m.pomdp", "overwrite the model"),
         ("solve tiger --time nan", "--time must be"),
+        ("solve tiger --time soon", "invalid float value"),
+        ("", "required: COMMAND"),
         ("solve nothing.pomdp", "no such file"),
         ("simulate tiger --policy qmpd", "the baselines are"),
         ("verify tiger m.pomdp", "not a jaxpomdp policy file"),
@@ -138,7 +138,8 @@ def test_ctrl_c_saves_a_policy_and_a_kill_keeps_the_old_one(tmp_path, sent):
     output.write_text("precious")
     # A shell's background job inherits an ignored SIGINT.
     script = (
-        "import signal, jaxpomdp.cli as c; signal.signal(2, signal.default_int_handler); c.main()"
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "import jaxpomdp.__main__"
     )
     command = [sys.executable, "-c", script, "solve", "maze:9", "--time=99", "--json", "-o", output]
     with subprocess.Popen(

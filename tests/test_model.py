@@ -194,7 +194,7 @@ before = dict(jax.config.values)
 for name in jp.__all__:
     getattr(jp, name)
 assert dict(jax.config.values) == before
-assert not {"typer", "rich.live", "matplotlib", "jaxpomdp.cli"} & set(sys.modules)
+assert not {"rich.live", "matplotlib", "jaxpomdp.cli"} & set(sys.modules)
 assert all(map(callable, [jp.backup, jp.filter, jp.pbvi, jp.solve, jp.simulate]))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

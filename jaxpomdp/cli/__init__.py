@@ -10,15 +10,19 @@ from jaxpomdp.errors import InputError
 STARTED = time.perf_counter()
 
 
-def main() -> None:
+def main() -> int:
+    """Run one command, and return its exit code."""
     gc.set_threshold(100_000)  # imports make many objects and little garbage
-    from jaxpomdp.cli.commands import app
+    from jaxpomdp.cli.arguments import parse
+    from jaxpomdp.cli.output import print_result
 
     try:
-        app(prog_name="jaxpomdp")
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except MemoryError:
-        print("error: out of memory.", file=sys.stderr)
-        sys.exit(2)
+        arguments = vars(parse())
+        command, as_json = arguments.pop("command"), arguments.pop("json")
+        print_result(command(**arguments), as_json)
+    except (InputError, MemoryError) as error:
+        print(f"error: {str(error) or 'out of memory.'}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -6,7 +6,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxpomdp.cli import STARTED
 from jaxpomdp.errors import printable
@@ -15,28 +15,40 @@ if TYPE_CHECKING:
     from jaxpomdp import Solution
 
 
-def bound(value: float, direction: Literal["down", "up"]) -> str:
-    """Eight digits, rounded outwards so that the printed bound is true as well."""
-    rounding = decimal.ROUND_FLOOR if direction == "down" else decimal.ROUND_CEILING
-    return f"{decimal.Context(prec=8, rounding=rounding).create_decimal_from_float(value):g}"
+class AtLeast(float):
+    """A lower bound. It prints with eight digits, rounded so that what is printed is true too."""
+
+    _rounding = decimal.ROUND_FLOOR
+
+    def __str__(self) -> str:
+        return f"{decimal.Context(8, self._rounding).create_decimal_from_float(self):g}"
 
 
-def print_result(result: dict[str, Any], as_json: bool) -> None:
+class AtMost(AtLeast):
+    _rounding = decimal.ROUND_CEILING
+
+
+class Result(NamedTuple):
+    summary: dict[str, Any]
+    details: dict[str, Any] | None = None  # in JSON only
+
+
+def print_result(result: Result, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(result, allow_nan=False))
+        print(json.dumps(result.summary | (result.details or {}), allow_nan=False))
         return
-    width = max(map(len, result))
-    for key, value in result.items():
-        shown = f"{value:.6g}" if isinstance(value, float) else "none" if value is None else value
-        print(f"{key:<{width}}  {printable(str(shown))}")
+    width = max(map(len, result.summary))
+    for key, value in result.summary.items():
+        shown = f"{value:.8g}" if type(value) is float else "none" if value is None else str(value)
+        print(f"{key:<{width}}  {printable(shown)}")
 
 
 def _progress_line(solution: "Solution | None") -> str:
     clock = f"{time.perf_counter() - STARTED:6.1f} s"
     if solution is None:
-        return clock
-    lower, upper = bound(solution.lower, "down"), bound(solution.upper, "up")
-    return f"{clock}  lower {lower:<11} upper {upper:<11} gap {solution.gap:.3g}"
+        return f"{clock}  loading"
+    lower, upper = AtLeast(solution.lower), AtMost(solution.upper)
+    return f"{clock}  lower {lower!s:<11} upper {upper!s:<11} gap {solution.gap:.3g}"
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from jaxpomdp.solvers.pool import Pool
 
 _LEAST_PASSES = 16
 _LEAST_WORK = 0.1  # nominal seconds that any evaluation may take
-_LARGE_GRAPH = 1000  # nodes
+_LARGE_GRAPH = 2000  # nodes
 
 
 class Closer:
@@ -43,7 +43,7 @@ class Closer:
         It may lose `slack`, or `tolerance` if it is large: a small graph is cheap to get right.
         """
         pool, exact, window = self._pool, self._model.exact, self.window
-        tolerance = max(slack, tolerance * min(1, window / _LARGE_GRAPH))
+        tolerance = max(slack, tolerance * min(1, window / _LARGE_GRAPH) ** 1.5)
         cut, roots = pool.history.newest_ancestors(pool.nodes, window)
         graph = pool.relink(cut, roots)
         evaluation = Evaluation(exact, graph.vectors, graph.actions, graph.links)

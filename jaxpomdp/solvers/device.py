@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxpomdp.backups import assemble, select
+from jaxpomdp.backups import assemble, on_cpu, select
 from jaxpomdp.model import Model, Tables
 from jaxpomdp.solvers.sizes import Sizes
 
@@ -33,6 +33,12 @@ def _write(buffer: jax.Array, rows: jax.Array, at: jax.Array) -> jax.Array:
 def _back_up(tables: Tables, vectors: jax.Array, count: jax.Array, beliefs: jax.Array) -> tuple:
     actions, links = select(tables, vectors, count, beliefs)
     return assemble(tables, vectors, actions, links), actions, links
+
+
+def _quick_compilation() -> dict[str, str | bool] | None:
+    """JAX 0.10 compiles for a CPU in half the time with its older emitters, to code as fast."""
+    is_available = on_cpu() and jax.__version_info__[:2] == (0, 10)
+    return {"xla_cpu_use_fusion_emitters": False} if is_available else None
 
 
 class Device:
@@ -59,7 +65,7 @@ class Device:
         threads.shutdown(wait=False)
 
     def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        compiled = lowered.compile()
+        compiled = lowered.compile(_quick_compilation())
         self.compile_seconds = time.perf_counter() - self._began
         return compiled
 

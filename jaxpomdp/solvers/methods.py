@@ -44,8 +44,10 @@ def _focused_round(search: Search, pool: Pool, found: np.ndarray) -> Iterator[No
         totals = pool.demand.sum(axis=1)[::-1]
         search.beliefs = pool.demand[::-1] / totals[:, None]
         pool.demand[:] /= 2
+        nodes = pool.history.size
         yield from sweep(search.beliefs, totals / 2)
-        if (budget := budget - max(len(totals), pool.sizes.tile)) <= 0:
+        budget -= max(len(totals), pool.sizes.tile)
+        if budget <= 0 or pool.history.size == nodes:
             break
 
 

@@ -131,10 +131,6 @@ class Run:
         gap = self._ceiling.at_start - self._floor
         return min(gap, max(self._floor - self._blind_value, 1e-3 * gap))
 
-    def _tolerance(self) -> float:
-        """A loss of value too small to work for."""
-        return 1e-4 * self._scale()
-
     def _unbanked(self, pool: Pool, closer: Closer) -> float:
         """What the search has gained that no closing has yet secured."""
         return pool.claim - min(self._floor, closer.last_claim)
@@ -147,7 +143,7 @@ class Run:
         gain = self._unbanked(pool, closer)
         if gain > 0.05 * self._scale() or self._is_tight(pool.claim):
             return True
-        return gain > self._tolerance() and since >= max(0.3 * pool.work, 8 * closer.work)
+        return gain > 1e-4 * self._scale() and since >= max(0.3 * pool.work, 8 * closer.work)
 
     def _reserve(self, closer: Closer) -> float:
         """Seconds to keep for the last closing."""
@@ -157,7 +153,7 @@ class Run:
     def _close(self, closer: Closer, slack: float = 0.0) -> None:
         began = time.perf_counter()
         policy, reward = closer.close(
-            self._tolerance(), slack, lambda: self._stopping.seconds_left < 0
+            1e-3 * self._scale(), slack, lambda: self._stopping.seconds_left < 0
         )
         self._seconds_per_node = (time.perf_counter() - began) / max(closer.nodes, _TIMED_NODES)
         if reward > self._floor:

@@ -12,7 +12,7 @@ from jaxpomdp.errors import require_amount, require_count
 from jaxpomdp.solvers.solution import Status
 
 DEFAULT_SECONDS = 60.0
-_LEAST_ROUNDS = 40  # before a search can be called stalled
+_LEAST_ROUNDS = 24  # before a search can be called stalled
 
 
 class Stopping:

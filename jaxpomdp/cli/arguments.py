@@ -1,0 +1,61 @@
+"""The commands' flags. argparse, since start-up is a good part of a short solve."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from jaxpomdp.cli import commands
+from jaxpomdp.errors import InputError, printable
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{printable(message)}; see {self.prog} --help.")
+
+
+def parse() -> argparse.Namespace:
+    parser = _Parser(prog="jaxpomdp", description="Solve POMDPs, with certified bounds.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Callable) -> Callable[..., Any]:
+        """Adds a command with the flags that all share, and returns its `add_argument`."""
+        summary = function.__doc__
+        subparser = subparsers.add_parser(function.__name__, help=summary, description=summary)
+        subparser.set_defaults(command=function)
+        add = subparser.add_argument
+        add("source", metavar="MODEL", help="a .pomdp file, or tiger, maze[:N] or random[:S,A,Z]")
+        add("--discount", type=float, metavar="D", help="in place of the model's")
+        add("--json", action="store_true", help="print one JSON object")
+        return add
+
+    command(commands.info)
+
+    add = command(commands.solve)
+    add("-o", "--output", metavar="POLICY", help="default: a new NAME.policy.npz")
+    add(
+        "--time",
+        dest="time_limit",
+        type=float,
+        metavar="S",
+        help="seconds, start-up included; default: until it stalls, 60 at most",
+    )
+    add("--gap", type=float, default=1e-3, metavar="G", help="stop at this upper - lower (0.001)")
+    add("--relative-gap", type=float, default=0, metavar="G", help="or this share of the optimum")
+    add("--max-rounds", type=int, metavar="N", help="stop after these; repeatable for a seed")
+    add("--memory", type=float, default=4, metavar="GB", help="the search's budget (4)")
+    add("--method", default="auto", metavar="M", help="auto (the default), pbvi or perseus")
+    add("--beliefs", type=int, metavar="N", help="the most beliefs to hold")
+    add("--seed", type=int, default=0, metavar="N")
+
+    add = command(commands.simulate)
+    add("--policy", required=True, help="a file from solve, or qmdp or most-likely-state")
+    add("--episodes", type=int, default=1000, metavar="N", help="default: 1000")
+    add("--steps", type=int, metavar="T", help="in each episode; the default follows the discount")
+    add("--stop-at", default="", metavar="STATES", help="these end an episode; use commas")
+    add("--true-model", metavar="MODEL", help="the world to run in, if it is not the assumed one")
+    add("--seed", type=int, default=0, metavar="N")
+
+    add = command(commands.verify)
+    add("policy", metavar="POLICY", help="a file from solve")
+
+    return parser.parse_args()
