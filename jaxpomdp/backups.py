@@ -58,7 +58,7 @@ def _fold_scores(
         page_vectors = vectors.at[indices].get(mode="promise_in_bounds")
         return fold(carry, contract("ns,ks->nk", rows, page_vectors), indices)
 
-    return jax.lax.fori_loop(0, jax.lax.div(count + size - 1, size), visit, carry)
+    return jax.lax.fori_loop(0, (count + size - 1) // size, visit, carry)
 
 
 def best_values(rows: jax.Array, vectors: jax.Array, count: Count) -> jax.Array:

@@ -117,6 +117,14 @@ def test_information_far_from_the_reward_is_found():
     assert jp.solve(model).lower == pytest.approx(0.95**trip / (1 - 0.95 ** (trip + 1)), abs=1e-3)
 
 
+def test_solving_and_simulating_in_float64(tiger):
+    with jax.enable_x64(True):
+        solution = jp.solve(tiger)
+        result = jp.simulate(0, tiger, solution.policy.action)
+    assert 19.371 <= solution.lower <= TIGER + 1e-9
+    assert abs(result.mean - TIGER) < 4 * result.stderr
+
+
 def test_gaps_stop_the_solve(tiger):
     absolute, relative = jp.solve(tiger, gap=40), jp.solve(tiger, relative_gap=2)
     assert absolute.status == relative.status == "gap"

@@ -1,5 +1,6 @@
 """The command line: thin shells over the Python API."""
 
+import atexit
 import gc
 import sys
 import time
@@ -25,4 +26,6 @@ def main() -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    finally:
+        atexit.register(gc.freeze)  # spares a last collection over all of JAX's objects
     return 0

@@ -11,6 +11,13 @@ from jaxpomdp.model.exact import by_action
 from jaxpomdp.policy.certificate import backup_through
 
 
+def pass_work(exact: Exact, nodes: int, unknowns: int) -> float:
+    """The nominal seconds of arithmetic in one pass."""
+    actions, observations, states = exact.likelihood.shape
+    moves = min(exact.transition.nnz / actions, states**2 / 8)
+    return 1e-9 * (nodes * ((observations + 4) * states + moves) + 16 * unknowns * states)
+
+
 class Evaluation:
     """One pass is exact along links to earlier nodes, so only the targets of the other links are
     unknowns. A graph that records value iteration has few of those, and settles in few passes.
@@ -28,9 +35,8 @@ class Evaluation:
             ]
             for layer in _layers(np.where(looks_ahead, -1, links))
         ]
-        moves = min(exact.transition.nnz / len(exact.reward), guess.shape[1] ** 2 / 8)
-        floats = len(actions) * (exact.likelihood[0].size + moves) + 16 * guess[self._unknown].size
-        self.work_per_pass = 2e-5 * (4 + sum(map(len, self._layers))) + 1e-9 * floats  # nominal s
+        calls = 4 + sum(map(len, self._layers))
+        self.work_per_pass = 2e-5 * calls + pass_work(exact, len(actions), len(self._unknown))
 
     def passes(self, tolerance: float) -> Iterator[float]:
         """Improve `vectors`, yielding after each pass, until no residual exceeds `tolerance`."""

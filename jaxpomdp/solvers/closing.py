@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxpomdp.model import Model
 from jaxpomdp.policy.certificate import certified
-from jaxpomdp.policy.evaluation import Evaluation
+from jaxpomdp.policy.evaluation import Evaluation, pass_work
 from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.solvers.pool import Pool
 
@@ -32,8 +32,25 @@ class Closer:
         self.fell_short = False  # the last graph lost value that a wider window may keep
 
     @property
+    def _allowance(self) -> float:
+        return max(_LEAST_WORK, 0.3 * self._pool.work)
+
+    @property
     def window(self) -> int:
-        return int(min(self._generations * self._pool.count, self._pool.sizes.nodes))
+        """The most nodes in the next graph."""
+        pool = self._pool
+        window = min(self._generations * pool.count, pool.sizes.nodes)
+        # The whole history has no new cycle, so a single pass evaluates it. On a large model that
+        # can be far cheaper than settling a narrow window.
+        whole = pass_work(pool.exact, 4 * pool.history.size, 0)
+        narrow = _LEAST_PASSES * pass_work(pool.exact, int(window), pool.count)
+        if narrow > max(whole, 2 * self._allowance) and pool.history.size <= pool.sizes.nodes:
+            return pool.sizes.nodes
+        return int(window)
+
+    @property
+    def expected_nodes(self) -> int:
+        return min(self.window, self._pool.history.size)
 
     def close(
         self, tolerance: float, slack: float, must_end: Callable[[], bool]
@@ -43,20 +60,21 @@ class Closer:
         It may lose `slack`, or `tolerance` if it is large: a small graph is cheap to get right.
         """
         pool, exact, window = self._pool, self._model.exact, self.window
-        tolerance = max(slack, tolerance * min(1, window / _LARGE_GRAPH) ** 1.5)
+        tolerance *= min(1, window / _LARGE_GRAPH) ** 1.5
         cut, roots = pool.history.newest_ancestors(pool.nodes, window)
         graph = pool.relink(cut, roots)
         evaluation = Evaluation(exact, graph.vectors, graph.actions, graph.links)
-        allowance = max(_LEAST_WORK, 0.3 * pool.work, _LEAST_PASSES * evaluation.work_per_pass)
+        allowance = max(self._allowance, _LEAST_PASSES * evaluation.work_per_pass)
+        is_whole = (cut.links >= 0).all()
         self.work, self.last_at, self.nodes = 0.0, pool.work, len(graph.actions)
-        for _ in evaluation.passes(0.5 * tolerance * (1 - exact.discount)):
+        for _ in evaluation.passes(max(slack / 2, tolerance / 10) * (1 - exact.discount)):
             self.work += evaluation.work_per_pass
-            if self.work > allowance or must_end():
+            if is_whole or self.work > allowance or must_end():
                 break
         self.work += 3 * evaluation.work_per_pass  # for cutting, relinking and certifying
         policy, reward = certified(self._model, evaluation.vectors, graph.actions, graph.links)
 
-        is_lossy = reward < pool.claim - tolerance
+        is_lossy = reward < pool.claim - max(slack, tolerance)
         self.fell_short = is_lossy and window <= self.nodes < pool.sizes.nodes
         if self.fell_short:
             self._generations *= 4

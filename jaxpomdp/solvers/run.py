@@ -11,6 +11,7 @@ from jaxpomdp.bounds import Bound
 from jaxpomdp.bounds.ceiling import Ceiling
 from jaxpomdp.bounds.pessimistic import blind_graph
 from jaxpomdp.model import Model, checks
+from jaxpomdp.policy.evaluation import pass_work
 from jaxpomdp.solvers.closing import Closer
 from jaxpomdp.solvers.device import Device
 from jaxpomdp.solvers.methods import Method
@@ -24,7 +25,8 @@ from jaxpomdp.solvers.stopping import Stopping
 _BLIND_WORK = 0.1
 _CEILING_HEAD_START = 0.15
 _CEILING_SHARE = 1 / 3  # of the search's own work
-_TIMED_NODES = 256  # a closing of fewer nodes is mostly fixed costs
+_QMDP_WORK = 1.5  # on top of these, since QMDP also guides the episodes
+_CLOSING_OVERHEAD = 0.01  # seconds, whatever the size
 
 
 class Run:
@@ -56,10 +58,11 @@ class Run:
         )
         self._next_ceiling_work = next(self._ceiling_steps)
         self._ceiling_work = 0.0
+        self._banked_at = 0.0  # the pool's work at the last `_bank`
         self._trace: list[TraceRow] = []
         self._search: Search | None = None
         self._pool: Pool | None = None
-        self._seconds_per_node = 0.0  # of the last closing
+        self._seconds_per_node = pass_work(exact, 8, 0)  # a guess, until a closing is timed
 
     def to_end(self) -> Solution:
         try:
@@ -85,10 +88,8 @@ class Run:
         closer = Closer(self._model, pool, self._method.feeds_back)
         while not (status := self._round(search, pool, closer)):
             pass
-        if not self._is_tight(self._floor) and self._unbanked(pool, closer) > 1e-7 * self._scale():
-            self._close(closer)
-            while closer.fell_short and not self._stopping.urgent(self._reserve(closer)):
-                self._close(closer)
+        if status != Status.GAP and self._banked_at != pool.work:
+            self._bank(pool, closer)
         if status in (Status.STALLED, Status.MEMORY):
             self._tighten_ceiling(np.inf)
         return status
@@ -97,8 +98,11 @@ class Run:
         """Collect beliefs and back them up. Returns the reason to stop, if there is one."""
         found = checks.beliefs(self._method.expand(search), self._model.states, "expand's result")
         for _ in self._method.round(search, pool, np.asarray(found).reshape(-1, found.shape[-1])):
-            if status := self._stopping.urgent(self._reserve(closer)):
-                return status
+            if self._stopping.urgent(self._reserve(closer)):
+                self._bank(pool, closer)
+                # That may have been much quicker than expected, leaving time to go on.
+                if status := self._stopping.urgent(2 * self._reserve(closer)):
+                    return status
             if self._is_worth_closing(pool, closer):
                 # The next closing will gain as much again, so precision can wait for the last.
                 self._close(closer, slack=0.02 * self._unbanked(pool, closer))
@@ -108,14 +112,18 @@ class Run:
         self._tighten_ceiling(_CEILING_HEAD_START + _CEILING_SHARE * pool.work)
         if status := self._reason_to_stop(search.round):
             return status
+        return self._stall(search, pool)
+
+    def _stall(self, search: Search, pool: Pool) -> Status | None:
         is_full = pool.sizes.is_cramped and pool.history.has_forgotten
         # A search that is out of memory can go on claiming more than any graph that fits will earn.
-        if self._stopping.has_stalled(
-            pool.work, self._floor if is_full else pool.claim, self._scale()
-        ):
-            is_full |= pool.sizes.is_cramped and len(search.beliefs) >= pool.sizes.slots // 2
-            return Status.MEMORY if is_full else Status.STALLED
-        return None
+        value = self._floor if is_full else pool.claim
+        # Where the bounds are already close, a share of the gap alone would be too fussy.
+        scale = np.clip(0.1 * (self._floor - self._blind_value), self._scale(), 10 * self._scale())
+        if not self._stopping.has_stalled(pool.work, value, scale):
+            return None
+        is_full |= pool.sizes.is_cramped and len(search.beliefs) >= pool.sizes.slots // 2
+        return Status.MEMORY if is_full else Status.STALLED
 
     def _reason_to_stop(self, rounds: int) -> Status | None:
         if self._is_tight(self._floor):
@@ -147,22 +155,34 @@ class Run:
 
     def _reserve(self, closer: Closer) -> float:
         """Seconds to keep for the last closing."""
-        expected = self._seconds_per_node * max(closer.window, _TIMED_NODES)
-        return min(1.2 * expected, self._stopping.seconds / 6)
+        expected = _CLOSING_OVERHEAD + self._seconds_per_node * closer.expected_nodes
+        return min(1.2 * expected, self._stopping.seconds / 2)
+
+    def _bank(self, pool: Pool, closer: Closer) -> None:
+        """Secure all that the search has gained, in as wide a window as there is time for."""
+        self._banked_at = pool.work
+        if self._unbanked(pool, closer) > 1e-7 * self._scale():
+            self._close(closer)
+            while closer.fell_short and not self._stopping.urgent(self._reserve(closer)):
+                self._close(closer)
 
     def _close(self, closer: Closer, slack: float = 0.0) -> None:
         began = time.perf_counter()
         policy, reward = closer.close(
-            1e-3 * self._scale(), slack, lambda: self._stopping.seconds_left < 0
+            3e-3 * self._scale(), slack, lambda: self._stopping.seconds_left < 0
         )
-        self._seconds_per_node = (time.perf_counter() - began) / max(closer.nodes, _TIMED_NODES)
+        self._seconds_per_node = (
+            max(0, time.perf_counter() - began - _CLOSING_OVERHEAD) / closer.nodes
+        )
         if reward > self._floor:
             self._policy, self._floor = policy, reward
             self._report()
 
     def _tighten_ceiling(self, allowance: float) -> None:
         """Work on the upper bound until it has had `allowance` nominal seconds in all."""
-        while self._next_ceiling_work < allowance - self._ceiling_work:
+        while self._next_ceiling_work + self._ceiling_work < allowance + _QMDP_WORK * (
+            self._ceiling.stage == "qmdp"
+        ):
             if self._stopping.urgent(self._next_ceiling_work) or self._is_tight(self._floor):
                 break
             self._ceiling_work += self._next_ceiling_work

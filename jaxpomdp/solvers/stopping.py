@@ -61,7 +61,7 @@ class Stopping:
         """
         self._works.append(work)
         self._values.append(value)
-        share, patience = (1e-7, 5) if self._is_unhurried else (1e-3, 1)
+        share, patience = (1e-7, 5) if self._is_unhurried else (1e-2, 1)
         halfway = bisect.bisect_left(self._works, work / 2)
         is_seasoned = len(self._works) >= patience * _LEAST_ROUNDS or work > patience * 10
         return is_seasoned and value - self._values[max(0, halfway - 1)] <= share * scale
