@@ -17,7 +17,10 @@ from jaxpomdp.model import Axes, Model, Tables, checks
 def normalise(joint: jax.Array) -> tuple[jax.Array, jax.Array]:
     """[..., S] over its sum, and that sum. No mass gives all zeros, with finite gradients."""
     evidence = joint.sum(axis=-1)
-    return joint / jnp.where(evidence > 0, evidence, 1)[..., None], evidence
+    divisor = jnp.where(evidence > 0, evidence, 1)[..., None]
+    # The derivative of a quotient squares the divisor, which underflows; so divide by about 1.
+    size = jax.lax.stop_gradient(divisor)
+    return (joint / size) / (divisor / size), evidence
 
 
 @jax.jit

@@ -46,3 +46,8 @@ def require_amount(name: str, value: object) -> float:
     if not (isinstance(value, numbers.Real) and float(value) >= 0):
         raise InputError(f"{name} must be a number, 0 or more, not {value!r}.")
     return float(value)
+
+
+def require_type(name: str, value: object, kind: type, source: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {source}, not {type(value).__name__}.")

@@ -24,21 +24,22 @@ def filter(
         start: [..., S], in place of the model's own.
 
     From an impossible observation on, beliefs are all zero and the log-likelihood is -inf.
-    Gradients stay finite.
+    Gradients stay finite. Concrete inputs are filtered in float64, traced ones in JAX's precision.
     """
     actions, observations = _log("actions", actions), _log("observations", observations)
     checks.require_shape("observations", observations.shape, actions.shape, "..., step")
     batch, steps = actions.shape[:-1], actions.shape[-1]
     real = np.arange(steps) < _lengths(lengths, batch, steps)[..., None]
-    tables = model.tables()
-    first = tables.start if start is None else checks.beliefs(start, model.states, "start")
+    first = model.start if start is None else checks.beliefs(start, model.states, "start")
     if first.ndim > 1:
         checks.require_shape("start", first.shape, (*batch, model.num_states), "..., state")
-    indices = (
-        _indices(model.actions, actions, real),
-        _indices(model.observations, observations, real),
-    )
-    return _filter(tables, first, *indices, real)
+    logs = _indices(model.actions, actions, real), _indices(model.observations, observations, real)
+    dtype = jnp.result_type(float)
+    if is_traced((model, first, logs, real)):
+        return _filter(model.tables(), first, *logs, real, dtype)
+    # In float32, a state that a long run of evidence has all but ruled out would be lost for good.
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        return _filter(model.tables(), np.asarray(first, np.float64), *logs, real, dtype)
 
 
 def _log(name: str, given: Any) -> Array:
@@ -60,22 +61,30 @@ def _lengths(given: Any, batch: tuple[int, ...], steps: int) -> Array:
 
 
 def _indices(names: Names, log: Array, real: Array) -> Array:
-    where = jnp.where if is_traced((log, real)) else np.where
-    return names.indices(where(real, log, 0))
+    if is_traced((log, real)):
+        return jnp.where(real, names.indices(log) if log.dtype == object else log, 0)
+    return names.indices(np.where(real, log, 0))
 
 
-@jax.jit
+@jax.jit(static_argnums=5)
 def _filter(
-    tables: Tables, start: jax.Array, actions: jax.Array, observations: jax.Array, real: jax.Array
+    tables: Tables,
+    start: jax.Array,
+    actions: jax.Array,
+    observations: jax.Array,
+    real: jax.Array,
+    dtype: np.dtype,
 ) -> tuple[jax.Array, jax.Array]:
     def step(beliefs: jax.Array, logged: list[jax.Array]) -> tuple[jax.Array, tuple]:
         action, observation, is_real = logged
         updated, evidence = posterior(tables, beliefs, action, observation)
         beliefs = jnp.where(is_real[..., None], updated, beliefs)
-        return beliefs, (beliefs, jnp.where(is_real, evidence, 1))
+        return beliefs, (beliefs.astype(dtype), jnp.where(is_real, evidence, 1))
 
-    first = jnp.broadcast_to(start, (*actions.shape[:-1], start.shape[-1]))
+    first = jnp.broadcast_to(
+        start.astype(tables.start.dtype), (*actions.shape[:-1], start.shape[-1])
+    )
     by_step = [jnp.moveaxis(log, -1, 0) for log in (actions, observations, real)]
     _, (history, evidence) = jax.lax.scan(step, first, by_step)
     logs = jnp.where(evidence > 0, jnp.log(jnp.where(evidence > 0, evidence, 1)), -jnp.inf)
-    return jnp.moveaxis(history, 0, -2), logs.sum(axis=0)
+    return jnp.moveaxis(history, 0, -2), logs.sum(axis=0).astype(dtype)

@@ -17,7 +17,7 @@ def _scratch_beside(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, Pa
     target = Path(os.path.realpath(path))
     scratch = target.parent / f".jaxpomdp-{secrets.token_hex(8)}.tmp"
     try:
-        if target.exists() and not target.is_file():
+        if os.fspath(path).endswith(("/", os.sep)) or (target.exists() and not target.is_file()):
             raise file_error(path, "cannot be written: it is not a regular file.")
         if target.exists() and not os.access(target, os.W_OK):
             raise file_error(path, "cannot be written: it is read-only.")

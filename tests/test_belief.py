@@ -103,3 +103,28 @@ def test_an_impossible_observation_under_a_trace_is_zero_with_finite_gradients(k
 def test_bad_input_is_refused(tiger, call, message):
     with pytest.raises(jp.InputError, match=message):
         call(tiger)
+
+
+@pytest.mark.parametrize("is_inside_jit", [False, True])
+def test_a_concrete_filter_recovers_a_state_below_float32(tiger, is_inside_jit):
+    def run():
+        return jp.filter(tiger, [0] * 180, [0] * 60 + [1] * 120)
+
+    history, log_likelihood = jax.jit(run)() if is_inside_jit else run()
+    assert history.dtype == log_likelihood.dtype == np.float32
+    np.testing.assert_allclose(history[-1], [0, 1], atol=1e-6)
+    assert log_likelihood == pytest.approx(np.log(0.5 * 0.15**60 * 0.85**120))
+
+
+def test_gradients_are_finite_at_tiny_evidence(keen):
+    def doubt(belief):
+        return jp.update(keen, belief, 0, 1)[0][1]
+
+    for slope in jax.grad(doubt), jax.jit(jax.grad(doubt)):
+        assert np.isfinite(slope(jnp.array([1, 1e-25]))).all()
+
+
+def test_lists_of_traced_indices(tiger):
+    beliefs, _ = jax.jit(lambda a, o: jp.update(tiger, tiger.start, a, o))([0, 0], [0, 1])
+    history, _ = jax.jit(lambda n: jp.filter(tiger, [["listen"] * 2], [[0, 0]], lengths=n))([1])
+    np.testing.assert_allclose([beliefs[0], history[0, 1]], [[0.85, 0.15]] * 2, rtol=1e-6)

@@ -113,6 +113,7 @@ def test_a_bad_model_gets_one_message_and_keeps_the_old_policy(run, tmp_path, ol
     ("command", "message"),
     [
         ("solve tiger -o missing/p.npz", "cannot be written"),
+        ("solve tiger -o new/", "cannot be written"),
         ("solve tiger -o .", "cannot be written"),
         ("solve m.pomdp -o m.pomdp", "overwrite the model"),
         ("solve tiger --time nan", "--time must be"),
@@ -155,3 +156,13 @@ def test_ctrl_c_saves_a_policy_and_a_kill_keeps_the_old_one(tmp_path, sent):
         solved, model = json.loads(out), jp.load("maze:9")
         assert (process.returncode, solved["status"]) == (0, "interrupted")
         assert jp.verify(model, jp.load_policy(output, model)) >= solved["lower"]
+
+
+def test_a_closed_pipe_does_not_cost_the_policy(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "jaxpomdp", "solve", "tiger", "-o", tmp_path / "p.npz"]
+    subprocess.run(command, stdout=writer, stderr=writer)
+    os.close(writer)
+    model = jp.load("tiger")
+    assert jp.verify(model, jp.load_policy(tmp_path / "p.npz", model)) > 19.371

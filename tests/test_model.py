@@ -136,6 +136,10 @@ def test_replace_validates_and_keeps_the_rest(tiger):
         tiger.replace(gamma=0.5)
 
 
+def test_replace_keeps_the_storage():
+    assert build(random_dense(0), "sparse").replace(transition=[np.eye(5)] * 3).storage == "sparse"
+
+
 def test_a_model_is_not_changed_through_its_arrays():
     dense = random_dense(0)
     model, before = build(dense), dense.reward.copy()

@@ -52,6 +52,19 @@ def test_a_policy_answers_alike_on_the_host_and_under_jit(solved_tiger):
         policy.action([1, 1])
 
 
+def test_a_traced_policy_chooses_alike_on_shifted_values(solved_tiger):
+    policy = dataclasses.replace(solved_tiger.policy, vectors=solved_tiger.policy.vectors + 1e8)
+    line = np.linspace([0, 1], [1, 0], 101)
+    np.testing.assert_array_equal(jax.jit(policy.action)(line), policy.action(line))
+
+
+def test_a_huge_penalty_hides_no_change_of_model(tiger, tmp_path):
+    harsh, changed = (tiger.replace(reward=[[-1e9, r], [0, 0], [0, 0]]) for r in (-1, 500))
+    jp.save_policy(tmp_path / "p", harsh, jp.bounds.blind(harsh))
+    with pytest.raises(jp.InputError, match="rewards of action 'listen' differ"):
+        jp.load_policy(tmp_path / "p", changed)
+
+
 @pytest.fixture
 def saved(tmp_path, tiger, solved_tiger):
     path = tmp_path / "tiger.policy"
@@ -143,5 +156,5 @@ def test_a_failed_save_keeps_the_old_file(saved, tiger, monkeypatch):
 
 
 def test_a_baseline_has_no_guarantee(tiger):
-    with pytest.raises(jp.InputError, match="needs a PolicyGraph"):
+    with pytest.raises(jp.InputError, match="must be a PolicyGraph"):
         jp.verify(tiger, jp.baselines.qmdp(tiger))

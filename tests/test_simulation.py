@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from models import build, cases, random_dense
+from models import as_dense, build, cases, random_dense
 
 import jaxpomdp as jp
 from jaxpomdp import reference
@@ -62,6 +62,23 @@ def test_links_and_best_vectors_both_earn_the_bound(tiger, solved_tiger):
         assert_near(jp.simulate(KEY, tiger, policy, episodes=4000), solved_tiger.lower)
 
 
+def test_a_policy_that_has_changed_is_traced_again(tiger):
+    chosen = [0]
+
+    def policy(belief):
+        return chosen[0]
+
+    assert_near(jp.simulate(KEY, tiger, policy), -20)
+    chosen[0] = 1
+    assert_near(jp.simulate(KEY, tiger, policy), -900)
+
+
+def test_a_true_model_in_another_order_is_refused(tiger):
+    turned = jp.pomdp(**as_dense(tiger)._asdict(), states=list(tiger.states)[::-1])
+    with pytest.raises(jp.InputError, match="list its states in model's order"):
+        jp.simulate(KEY, tiger, listen, true_model=turned)
+
+
 def test_baselines(tiger):
     guessing = jp.simulate(KEY, tiger, jp.baselines.most_likely_state(tiger))
     assert_near(guessing, -45 / 0.05)
@@ -118,6 +135,7 @@ def test_a_different_true_model(tiger, solved_tiger):
         ({"episodes": 10**12}, "at most"),
         ({"episodes": 10**7, "trajectories": True}, "fewer episodes"),
         ({"stop_at": ["tiger"]}, "did you mean"),
+        ({"stop_at": [False, True]}, "a name or an index"),
         ({"true_model": jp.load("maze")}, "as many states"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 import time
 
@@ -21,9 +22,13 @@ def main() -> int:
         arguments = vars(parse())
         command, as_json = arguments.pop("command"), arguments.pop("json")
         print_result(command(**arguments), as_json)
+        sys.stdout.flush()
     except (InputError, MemoryError) as error:
         print(f"error: {str(error) or 'out of memory.'}", file=sys.stderr)
         return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting reports it too
+        return 141
     except KeyboardInterrupt:
         return 130
     finally:

@@ -61,7 +61,8 @@ def live_progress() -> Iterator[Callable[["Solution"], None]]:
             nonlocal last
             if solution.seconds >= last + 1:
                 last = solution.seconds
-                print(_progress_line(solution), file=sys.stderr)
+                with contextlib.suppress(OSError):  # a reader that left must not cost the policy
+                    print(_progress_line(solution), file=sys.stderr)
 
         yield log
         return

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpomdp.arrays import Array, is_traced
-from jaxpomdp.errors import InputError
+from jaxpomdp.errors import InputError, require_type
 from jaxpomdp.model import checks
 from jaxpomdp.model.entry import checked_fields, stacked_transition
 from jaxpomdp.model.exact import Exact
@@ -74,6 +74,11 @@ class Model:
         return sign_of(self.objective)
 
     @property
+    def cost(self) -> Array:
+        """[A, S] the negated `reward`."""
+        return -self.reward
+
+    @property
     def storage(self) -> Literal["dense", "sparse"]:
         return "sparse" if isinstance(self.transition, SparseTransition) else "dense"
 
@@ -88,9 +93,11 @@ class Model:
     def replace(self, **changes: Any) -> "Model":
         """A copy with some of `jaxpomdp.pomdp`'s tables or settings changed; works under a trace.
 
-        Sizes and names stay. So does the expected reward on (action, state), unless it is given.
+        Sizes, names and storage stay. So does the mean reward, unless it is given.
         """
-        return dataclasses.replace(self, **checked_fields(self.axes, changes, vars(self)))
+        # A traced array has no known zeros, so it can only be stored as it is.
+        storage = "auto" if is_traced(changes.get("transition")) else self.storage
+        return dataclasses.replace(self, **checked_fields(self.axes, changes, vars(self), storage))
 
     def dense_transition(self) -> Array:
         """The [A, S, S'] table, however it is stored."""
@@ -150,3 +157,7 @@ class Model:
             raise InputError(f"the model has no discount and no horizon; {remedy}.")
         if not is_traced(self.discount) and self.discount >= 1:
             raise InputError(f"discount 1 without a horizon has no finite value; {remedy}.")
+
+
+def require_model(given: object, name: str = "model") -> None:
+    require_type(name, given, Model, "a Model, from jaxpomdp.load or jaxpomdp.pomdp")

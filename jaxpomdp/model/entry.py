@@ -126,6 +126,8 @@ def _expected(
 ) -> Array:
     """[A, S]: the mean over next states and observations of a reward or cost that has those."""
     if isinstance(given, Mapping):
+        if is_traced((transition, observation)):
+            raise InputError(f"with traced tables, give {table} as an array, not as dictionaries.")
         given = named.expected(table, given, stacked_transition(transition), observation, axes)
     array = checks.as_array(table, given)
     full = (axes.actions, axes.states, axes.states, axes.observations)

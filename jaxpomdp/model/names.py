@@ -3,14 +3,14 @@
 import dataclasses
 import difflib
 import functools
-import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxpomdp.arrays import Array, is_traced
+from jaxpomdp.arrays import Array
 from jaxpomdp.errors import InputError
 
 
@@ -59,19 +59,25 @@ class Names:
             if key not in self.positions:
                 raise InputError(f"unknown {self.kind} {str(key)!r}; {self._hint(key)}")
             return self.positions[key]
-        try:
-            index = operator.index(key)
-        except TypeError:
-            raise InputError(f"each {self.kind} must be a name or an index, not {key!r}.") from None
+        is_scalar = isinstance(key, np.generic | Array) and key.shape == ()
+        if not (
+            (isinstance(key, int) and not isinstance(key, bool))
+            or (is_scalar and key.dtype.kind in "iu")
+        ):
+            raise InputError(f"each {self.kind} must be a name or an index, not {key!r}.")
+        index = int(key)
         if not 0 <= index < self.count:
             raise InputError(f"{self.kind} {index} is out of range 0 to {self.count - 1}.")
         return index
 
     def indices(self, keys: Any) -> Array:
         """`index` over an array of any shape. Traced indices pass unchecked."""
-        if isinstance(keys, Array) and is_traced(keys):
-            return keys
-        array = np.asarray(keys)
+        try:
+            array = np.asarray(keys)
+        except jax.errors.TracerArrayConversionError:
+            return jax.numpy.asarray(keys)
+        except ValueError:
+            raise InputError(f"the {self.kind}s must form a rectangular array.") from None
         if array.dtype.kind not in "iu":
             items = np.asarray(keys, dtype=object)
             return np.array([self.index(key) for key in items.flat], np.int32).reshape(items.shape)

@@ -7,12 +7,13 @@ import numpy as np
 
 from jaxpomdp.belief import impossible
 from jaxpomdp.errors import InputError
-from jaxpomdp.model import Model, checks, named
+from jaxpomdp.model import Model, checks, named, require_model
 from jaxpomdp.policy.vectors import AlphaVectors
 
 
 def decision_rule(model: Model, policy: Any) -> Callable[[Any], Any]:
     """A policy's function from a belief to an action: its `action` method, or the policy itself."""
+    require_model(model)
     if isinstance(policy, AlphaVectors):
         policy.check_fits(model)
     rule = getattr(policy, "action", policy)

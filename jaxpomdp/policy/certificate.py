@@ -50,8 +50,8 @@ def verify(model: Model, policy: PolicyGraph) -> float:
     Recomputed in float64, rounding included. The policy's vectors are only a guess: wrong ones
     weaken the guarantee and cannot make it false.
     """
-    model.require_discounted()
     require_graph(model, policy)
+    model.require_discounted()
     vectors = np.asarray(policy.vectors, dtype=np.float64)
     excess = overstatement(
         model.exact, vectors, np.asarray(policy.actions), np.asarray(policy.links)

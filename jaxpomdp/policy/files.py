@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 
 from jaxpomdp.errors import InputError, file_error
-from jaxpomdp.model import Exact, Model
+from jaxpomdp.model import Exact, Model, require_model
 from jaxpomdp.policy.graph import PolicyGraph, require_graph
 from jaxpomdp.saving import replacing
 
@@ -22,7 +22,7 @@ _KINDS = {
     "discount": "f",
     "fingerprint": "f",
 }
-_TABLES = ("transitions", "observation probabilities", "rewards")
+_TABLES = ("transitions", "observation probabilities", "rewards", "rewards")
 _SAME_WITHIN = 1e-6  # wide enough for a model that has been through float32
 _DAMAGE = (
     ValueError,
@@ -36,7 +36,7 @@ _DAMAGE = (
 
 
 def fingerprint(exact: Exact) -> np.ndarray:
-    """[3, A, 2]: for each table and action, one fixed projection of it and its Euclidean norm.
+    """[4, A, 2]: for each table and action, one fixed projection of it and its Euclidean norm.
 
     A hash would tie a policy to the last bit of a sum, which differs between machines.
     """
@@ -48,6 +48,8 @@ def fingerprint(exact: Exact) -> np.ndarray:
             [(rows @ (move @ columns), np.linalg.norm(move.data)) for move in exact.moves],
             [(seen @ table @ rows, np.linalg.norm(table)) for table in exact.likelihood],
             [(reward @ rows, np.linalg.norm(reward)) for reward in exact.reward],
+            # Compressed, or one huge penalty would hide a change to any other reward.
+            [(reward @ rows, np.linalg.norm(reward)) for reward in np.arcsinh(exact.reward)],
         ]
     )
 
@@ -70,6 +72,7 @@ def save_policy(path: str | os.PathLike[str], model: Model, policy: PolicyGraph)
 
 def load_policy(path: str | os.PathLike[str], model: Model) -> PolicyGraph:
     """The policy at `path`, provided that it was made for `model`. Only the start may differ."""
+    require_model(model)
     try:
         stored = _read(path)
         _require_same_model(stored, model)

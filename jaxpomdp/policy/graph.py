@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from jaxpomdp.arrays import Array
-from jaxpomdp.errors import InputError
-from jaxpomdp.model import Model, Names, checks
+from jaxpomdp.errors import require_type
+from jaxpomdp.model import Model, Names, checks, require_model
 from jaxpomdp.policy.vectors import AlphaVectors
 
 
@@ -30,11 +30,9 @@ class PolicyGraph(AlphaVectors):
         nodes.indices(self.links)
 
 
-def require_graph(model: Model, policy: object) -> None:
-    if not isinstance(policy, PolicyGraph):
-        raise InputError(
-            f"this needs a PolicyGraph, such as solution.policy, not {type(policy).__name__}."
-        )
+def require_graph(model: Model, policy: PolicyGraph) -> None:
+    require_model(model)
+    require_type("policy", policy, PolicyGraph, "a PolicyGraph, such as solution.policy")
     policy.check_fits(model)
 
 

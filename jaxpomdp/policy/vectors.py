@@ -41,7 +41,10 @@ class AlphaVectors:
         """The largest product with [..., S] beliefs, and the vector that has it: [...] each."""
         beliefs = checks.beliefs(belief, Names("state", self.vectors.shape[-1]))
         if not (isinstance(self.vectors, np.ndarray) and isinstance(beliefs, np.ndarray)):
-            return _best_on_device(beliefs, self.vectors)
+            guides = (
+                self.rescaled().vectors if isinstance(self.vectors, np.ndarray) else self.vectors
+            )
+            return _best_on_device(beliefs, self.vectors, guides)
         values, indices = best_on_host(beliefs.reshape(-1, beliefs.shape[-1]), self.vectors)
         return values.reshape(beliefs.shape[:-1])[()], indices.reshape(beliefs.shape[:-1])[()]
 
@@ -67,6 +70,8 @@ class AlphaVectors:
 
 
 @jax.jit
-def _best_on_device(beliefs: jax.Array, vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
-    indices = best_vectors(beliefs, vectors, len(vectors))
+def _best_on_device(
+    beliefs: jax.Array, vectors: jax.Array, guides: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    indices = best_vectors(beliefs, guides, len(vectors))
     return contract("...s,...s->...", beliefs, vectors[indices]), indices

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Set
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpomdp.arrays import batches, is_traced
 from jaxpomdp.errors import InputError, require_count
-from jaxpomdp.model import Model
+from jaxpomdp.model import Model, require_model
 from jaxpomdp.policy.agent import decision_rule
 from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.policy.vectors import AlphaVectors
@@ -30,7 +30,7 @@ class Simulation:
     mean: float
     stderr: float  # NaN for a single episode
     steps: int  # the most in an episode
-    surprises: int  # observations that the assumed model ruled out; each counted as missed
+    surprises: int  # observations that the assumed model ruled out
     returns: np.ndarray = dataclasses.field(repr=False)  # [E]
     lengths: np.ndarray = dataclasses.field(repr=False)  # [E]
     trajectories: Trajectories | None = dataclasses.field(repr=False)
@@ -43,7 +43,7 @@ def simulate(
     *,
     episodes: int = 1000,
     steps: int | None = None,
-    stop_at: Iterable[str | int] | str | int = (),
+    stop_at: Any = (),
     true_model: Model | None = None,
     trajectories: bool = False,
 ) -> Simulation:
@@ -53,14 +53,13 @@ def simulate(
         policy: a `PolicyGraph`, whose links are followed; anything with `action(belief)`; or a
             JAX function from an [S] belief to an action index or to [A] probabilities.
         steps: by default the horizon, or enough to leave out a millionth of the discounted weight.
-        stop_at: states that end an episode when they are reached.
+        stop_at: a state, or several, whose arrival ends an episode.
         true_model: the world's start, moves, observations, rewards and discount, where they are
             not those of `model`, which the policy's belief goes on assuming.
         trajectories: also return every step.
     """
     world = model if true_model is None else true_model
-    if list(map(len, world.axes)) != list(map(len, model.axes)):
-        raise InputError("true_model needs as many states, actions and observations as model.")
+    _require_same_axes(model, world)
     episodes, steps = require_count("episodes", episodes, most=MAX_EPISODES), _steps(world, steps)
     if trajectories and episodes * steps * (model.num_states + 4) > MAX_RECORDED:
         raise InputError(
@@ -68,13 +67,7 @@ def simulate(
             "ask for fewer episodes or steps."
         )
     stops = np.zeros(model.num_states, bool)
-    stops[
-        model.states.indices(
-            [stop_at]
-            if isinstance(stop_at, str) or not isinstance(stop_at, Iterable)
-            else list(stop_at)
-        )
-    ] = True
+    stops[model.states.indices(list(stop_at) if isinstance(stop_at, Set) else stop_at)] = True
     runner = _Runner(model, world, policy, stops, steps, trajectories, _generator(key))
     floats = 4 * _STRETCH + (model.exact.reward.size if runner.tracks_beliefs else 0)
     count = len(list(batches(episodes, floats, 1 << 22)))
@@ -86,6 +79,17 @@ def simulate(
     return Simulation(
         float(returns.mean()), stderr, steps, int(surprises.sum()), returns, lengths, records
     )
+
+
+def _require_same_axes(model: Model, world: Model) -> None:
+    require_model(model)
+    require_model(world, "true_model")
+    for assumed, true in zip(model.axes, world.axes, strict=True):
+        if len(assumed) != len(true):
+            raise InputError(f"true_model needs as many {true.kind}s as model.")
+        for name in assumed.positions.keys() & true.positions.keys():
+            if assumed.index(name) != true.index(name):
+                raise InputError(f"true_model must list its {true.kind}s in model's order.")
 
 
 def _generator(key: Any) -> np.random.Generator:
@@ -138,7 +142,8 @@ class _Runner:
         elif isinstance(policy, AlphaVectors):
             runnable = jax.device_put(jax.tree_util.Partial(AlphaVectors.action, policy.rescaled()))
         else:
-            runnable = jax.tree_util.Partial(rule)
+            # A new function, traced anew: what the rule reads may have changed since the last call.
+            runnable = jax.tree_util.Partial(lambda belief: rule(belief))
         self._policy = runnable
         self.tracks_beliefs = self._first_node is None or records or world is not model
 

@@ -8,7 +8,7 @@ import numpy as np
 import threadpoolctl
 
 from jaxpomdp.errors import InputError, require_amount, require_count
-from jaxpomdp.model import Model, Names, checks
+from jaxpomdp.model import Model, Names, checks, require_model
 from jaxpomdp.solvers.methods import METHODS
 from jaxpomdp.solvers.run import Run
 from jaxpomdp.solvers.search import Expand, Search
@@ -46,8 +46,10 @@ def solve(
         expand: called each round with a `Search`; returns [..., S] beliefs to back up.
         callback: called with the solution so far whenever a bound moves. A true result stops it.
     """
-    if not isinstance(model, Model):
-        raise InputError(f"solve takes a model, from load or pomdp, not {type(model).__name__}.")
+    require_model(model)
+    for name, function in ("expand", expand), ("callback", callback):
+        if function is not None and not callable(function):
+            raise InputError(f"{name} must be a function, not {type(function).__name__}.")
     stopping = Stopping(time_limit, gap, relative_gap, max_rounds)
     model.require_discounted()
     methods = Names.of("method", len(METHODS), METHODS)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxpomdp.arrays import Array, contract, is_traced
 from jaxpomdp.backups import assemble, largest_tile, select, select_links
-from jaxpomdp.errors import InputError, require_count
+from jaxpomdp.errors import InputError, require_count, require_type
 from jaxpomdp.model import Model, Tables, checks
 from jaxpomdp.policy.vectors import AlphaVectors
 
@@ -22,6 +22,7 @@ def backup(
     """
     if model.discount is None:
         model.require_discounted()
+    require_type("policy", policy, AlphaVectors, "AlphaVectors, such as solution.policy")
     policy.check_fits(model)
     inputs = model.tables(), policy.vectors, _checked(model, beliefs), _softness(temperature)
     return AlphaVectors(*_sweep(*inputs), objective=model.objective)

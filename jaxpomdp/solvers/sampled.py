@@ -8,11 +8,12 @@ from jaxpomdp.errors import require_count
 from jaxpomdp.model import Model, Sampler, Tables
 
 
-def sample_beliefs(key: jax.Array, model: Model, count: int, *, steps: int = 32) -> jax.Array:
+def sample_beliefs(key: jax.Array | int, model: Model, count: int, *, steps: int = 32) -> jax.Array:
     """[count, S] reachable beliefs: the start, then those of random episodes of `steps` steps.
 
-    Pure; `count` and `steps` are static.
+    Pure. `key` may be a seed; `count` and `steps` are static.
     """
+    key = jax.random.key(key) if isinstance(key, int) else key
     return _sample(
         key, model.tables(), require_count("count", count), require_count("steps", steps)
     )
