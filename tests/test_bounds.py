@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 import scipy.sparse
@@ -68,8 +66,8 @@ def test_mdp_policy_by_name(tiger):
         jp.mdp.evaluate_policy(tiger, np.full((2, 3), 0.5))
 
 
-@pytest.mark.parametrize(("size", "discount"), list(itertools.product([40, 1600], [0.99])))
-def test_a_long_cycle_converges(size, discount):
+@pytest.mark.parametrize("size", [40, 1600])
+def test_a_long_cycle_converges(size, discount=0.99):
     """Extrapolation is of no use here, and the larger size is past the direct solver."""
     cycle = scipy.sparse.eye_array(size).tocsr()[np.roll(np.arange(size), -1)]
     reward = np.eye(1, size)

@@ -65,7 +65,7 @@ def test_the_textbook_methods_solve_tiger(tiger, method):
 def test_scaled_and_shifted_rewards(tiger, scale, shift):
     table = {"reward" if scale > 0 else "cost": scale * tiger.reward + shift}
     model = tiger.replace(**table)
-    solution = jp.solve(model, gap=0)
+    solution = jp.solve(model)
     assert_sound(model, solution)
     floor, ceiling = sorted(
         (bound - 20 * shift) / scale for bound in (solution.lower, solution.upper)

@@ -39,7 +39,7 @@ def parse() -> argparse.Namespace:
         metavar="S",
         help="seconds, start-up included; default: until it stalls, 60 at most",
     )
-    add("--gap", type=float, default=1e-3, metavar="G", help="stop at this upper - lower (0.001)")
+    add("--gap", type=float, metavar="G", help="stop at this upper - lower (0.001)")
     add("--relative-gap", type=float, default=0, metavar="G", help="or this share of the optimum")
     add("--max-rounds", type=int, metavar="N", help="stop after these; repeatable for a seed")
     add("--memory", type=float, default=4, metavar="GB", help="the search's budget (4)")

@@ -22,7 +22,7 @@ def solve(
     model: Model,
     *,
     time_limit: float | None = None,
-    gap: float = 1e-3,
+    gap: float | None = None,
     relative_gap: float = 0.0,
     max_rounds: int | None = None,
     memory: float = DEFAULT_MEMORY,
@@ -39,6 +39,7 @@ def solve(
     Args:
         time_limit: seconds, compilation included. With neither this nor `max_rounds`, it is 60.
         gap, relative_gap: stop when upper - lower is this small, or this share of the optimum.
+            `gap` is 0.001 by default, times the range of the rewards if that is below 1.
         max_rounds: with the same seed, on the same device, gives the same result every time.
         memory: bytes for the search, the policy and the upper bound, beyond the model itself.
         method: "auto", or the textbook "pbvi" or "perseus".
@@ -50,6 +51,8 @@ def solve(
     for name, function in ("expand", expand), ("callback", callback):
         if function is not None and not callable(function):
             raise InputError(f"{name} must be a function, not {type(function).__name__}.")
+    if gap is None:
+        gap = 1e-3 * min(1, np.ptp(model.exact.reward) or 1)
     stopping = Stopping(time_limit, gap, relative_gap, max_rounds)
     model.require_discounted()
     methods = Names.of("method", len(METHODS), METHODS)
