@@ -67,8 +67,9 @@ def test_mdp_policy_by_name(tiger):
 
 
 @pytest.mark.parametrize("size", [40, 1600])
-def test_a_long_cycle_converges(size, discount=0.99):
+def test_a_long_cycle_converges(size):
     """Extrapolation is of no use here, and the larger size is past the direct solver."""
+    discount = 0.99
     cycle = scipy.sparse.eye_array(size).tocsr()[np.roll(np.arange(size), -1)]
     reward = np.eye(1, size)
     model = jp.pomdp(
