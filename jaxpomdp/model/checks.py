@@ -48,13 +48,13 @@ def _row_totals(
 
     with np.errstate(all="ignore"):
         totals = rows.sum(axis=1)
-    for row in np.flatnonzero(((rows < 0).sum(axis=1) > 0) | np.isnan(totals))[:1]:
+    for row in np.flatnonzero(((rows < 0).sum(axis=1) > 0) | np.isnan(totals))[:1].tolist():
         entries = scipy.sparse.coo_array(rows[[row]])
         at = np.argmin(np.isfinite(entries.data) & (entries.data >= 0))
         column = columns.describe(int(entries.col[at]))
         raise refuse(row, f"gives {column} the probability {entries.data[at]:g}")
     allowed = _ROUNDING * np.clip((rows > 0).sum(axis=1), 2, 10)
-    for row in np.flatnonzero(np.abs(totals - 1) > allowed)[:1]:
+    for row in np.flatnonzero(np.abs(totals - 1) > allowed)[:1].tolist():
         raise refuse(row, f"sums to {totals[row]:.6g}, not 1")
     return totals
 

@@ -135,9 +135,9 @@ class _Runner:
         rule = decision_rule(model, policy)
         self._first_node = None
         if isinstance(policy, PolicyGraph):
-            self._first_node = policy.best(model.exact.start)[1]
+            self._first_node = int(policy.best(model.exact.start)[1])
             runnable: Any = Links(
-                *jax.device_put((np.int32(policy.actions), np.int32(policy.links)))
+                *jax.device_put((policy.actions.astype(np.int32), policy.links.astype(np.int32)))
             )
         elif isinstance(policy, AlphaVectors):
             runnable = jax.device_put(jax.tree_util.Partial(AlphaVectors.action, policy.rescaled()))
