@@ -79,6 +79,11 @@ def test_a_true_model_in_another_order_is_refused(tiger):
         jp.simulate(KEY, tiger, listen, true_model=turned)
 
 
+def test_huge_penalties_on_other_actions_do_not_swamp_the_return(tiger):
+    model = tiger.replace(reward=[[-1, -1], [-1e9, -1e9], [-1e9, -1e9]])
+    assert_near(jp.simulate(KEY, model, listen), -20)
+
+
 def test_baselines(tiger):
     guessing = jp.simulate(KEY, tiger, jp.baselines.most_likely_state(tiger))
     assert_near(guessing, -45 / 0.05)

@@ -23,6 +23,15 @@ class Trajectories(NamedTuple):
     rewards: Array  # [E, T] the mean for the action and state, undiscounted; or costs
 
 
+class Steps(NamedTuple):
+    """A stretch of T steps, including those after an episode's end."""
+
+    states: Array  # [T, E]
+    actions: Array  # [T, E]
+    beliefs: Array | None  # [T, E, S] if recorded
+    observations: Array | None  # [T, E] if recorded
+
+
 class Links(NamedTuple):
     """A policy graph, followed in constant time a step."""
 
@@ -32,7 +41,6 @@ class Links(NamedTuple):
 
 class World(NamedTuple):
     sampler: Sampler
-    reward: jax.Array  # [A, S] centred and scaled, so that float32 sums lose little
     stops: jax.Array  # [S] bool
 
 
@@ -85,20 +93,18 @@ def advance(
     policy: Any,  # Links, or a jax.tree_util.Partial from a belief to an action
     episodes: Episodes,
     uniforms: jax.Array,  # [T, 3, E]
-    weights: jax.Array,  # [T] discounts from the first of these steps; negative past the last
+    limit: int,  # steps in a whole episode
     records: bool,
-) -> tuple[Episodes, jax.Array, Trajectories | None]:
-    """The episodes T steps on, the [E] weighted rewards on the way, and the steps if wanted."""
+) -> tuple[Episodes, Steps]:
+    """The episodes T steps on, and those steps. Rewards are left to the host, in float64."""
 
-    def step(carry: tuple, inputs: tuple) -> tuple[tuple, Trajectories | None]:
-        (before, total), (uniforms, weight) = carry, inputs
-        is_live = ~world.stops[before.states] & (weight >= 0)
+    def step(before: Episodes, uniforms: jax.Array) -> tuple[Episodes, Steps]:
+        is_live = ~world.stops[before.states] & (before.lengths < limit)
         if isinstance(policy, Links):
             actions, misfires = policy.actions[before.nodes], before.misfires
         else:
-            actions, misfires = _decide(policy, before.beliefs, uniforms[2], len(world.reward))
+            actions, misfires = _decide(policy, before.beliefs, uniforms[2], len(assumed.reward))
         states, observations = world.sampler.step(uniforms[:2], before.states, actions)
-        rewards = jnp.where(is_live, world.reward[actions, before.states], 0)
         after = before._replace(
             states=jnp.where(is_live, states, before.states),
             lengths=before.lengths + is_live,
@@ -113,9 +119,7 @@ def advance(
             after = after._replace(
                 beliefs=beliefs, surprises=before.surprises + (surprised & is_live)
             )
-        record = Trajectories(before.states, before.beliefs, actions, observations, rewards)
-        return (after, total + weight * rewards), record if records else None
+        recorded = (before.beliefs, observations) if records else (None, None)
+        return after, Steps(before.states, actions, *recorded)
 
-    nothing = jnp.zeros(len(episodes.states), world.reward.dtype)
-    (episodes, total), steps = jax.lax.scan(step, (episodes, nothing), (uniforms, weights))
-    return episodes, total, steps
+    return jax.lax.scan(step, episodes, uniforms)

@@ -128,10 +128,8 @@ class _Runner:
         self._model, self._true, self._stops = model, world, stops
         self._steps, self._records, self._rng = steps, records, rng
         self._dtype = np.dtype(model.tables().start.dtype)
-        reward = world.sign * world.exact.reward
-        self._centre, self._scale = np.median(reward), np.ptp(reward) or 1.0
-        scaled = (reward - self._centre) / self._scale
-        self._world = World(world.sampler(), *jax.device_put((scaled, stops)))
+        self._reward = world.sign * world.exact.reward
+        self._world = World(world.sampler(), jax.device_put(stops))
         rule = decision_rule(model, policy)
         self._first_node = None
         if isinstance(policy, PolicyGraph):
@@ -158,33 +156,37 @@ class _Runner:
             zeros,
             zeros > 0,
         )
-        ahead = np.arange(_STRETCH)
         returns, stretches = np.zeros(count), []
         uniforms = self._uniforms(count)
         for first in range(0, self._steps, _STRETCH):
-            weights = np.where(first + ahead < self._steps, exact.discount**ahead, -1).astype(
-                self._dtype
-            )
-            episodes, gained, stretch = advance(
-                self._world, tables, self._policy, episodes, uniforms, weights, self._records
+            advanced = advance(
+                self._world, tables, self._policy, episodes, uniforms, self._steps, self._records
             )
             uniforms = self._uniforms(count)  # drawn while the device works
-            returns += exact.discount**first * np.asarray(gained, np.float64)
-            stretches += [stretch] * self._records
-            if not self._records and self._stops[np.asarray(episodes.states)].all():
+            episodes, steps = advanced[0], jax.device_get(advanced[1])
+            if np.asarray(episodes.misfires).any():
+                raise InputError(
+                    f"the policy returned an action outside 0 to {len(exact.reward) - 1}, "
+                    "or probabilities that do not sum to 1."
+                )
+            times = np.arange(first, first + _STRETCH)
+            is_real = times[:, None] < np.asarray(episodes.lengths)
+            cells = steps.actions * len(exact.start) + steps.states
+            rewards = self._reward.take(cells, mode="clip") * is_real
+            returns += np.einsum("t,te->e", exact.discount**times, rewards)
+            if self._records:
+                stretches.append(
+                    Trajectories(
+                        steps.states, steps.beliefs, steps.actions, steps.observations, rewards
+                    )
+                )
+            elif not is_real[-1].any():
                 break
         episodes = jax.device_get(episodes)
-        if episodes.misfires.any():
-            raise InputError(
-                f"the policy returned an action outside 0 to {len(exact.reward) - 1}, "
-                "or probabilities that do not sum to 1."
-            )
-        lengths, discount = episodes.lengths, exact.discount
-        weight = lengths if discount == 1 else (1 - discount**lengths) / (1 - discount)
-        returns = self._scale * returns + self._centre * weight
+        lengths = episodes.lengths
         if self._true.terminal_value is not None:
             final = np.asarray(self._true.terminal_value)[episodes.states]
-            returns += (lengths == self._true.horizon) * discount**lengths * final
+            returns += (lengths == self._true.horizon) * exact.discount**lengths * final
         return (
             returns,
             lengths,
@@ -201,7 +203,6 @@ class _Runner:
         joined = jax.tree.map(
             lambda *p: np.concatenate(p)[: self._steps].swapaxes(0, 1), *stretches
         )
-        joined = joined._replace(rewards=self._scale * joined.rewards + self._centre)
         for column in joined:
             column[np.arange(self._steps) >= lengths[:, None]] = -(column.dtype.kind == "i")
         return joined
