@@ -18,7 +18,7 @@ _Carry = TypeVar("_Carry")
 
 # Gives an observation that a belief rules out the link that suits its likelihood alone, which
 # makes the new vector useful at other beliefs too.
-_TRACE_OF_DOUBT = 1e-20
+TRACE_OF_DOUBT = 1e-20
 
 
 def on_cpu() -> bool:
@@ -92,7 +92,7 @@ def select_links(
     tables: Tables, vectors: jax.Array, count: Count, predicted: jax.Array, actions: jax.Array
 ) -> jax.Array:
     """The best vector after each observation: [..., S'] predictions and [...] give [..., Z]."""
-    joint = tables.weigh_each(predicted[..., None, :] + _TRACE_OF_DOUBT, actions)
+    joint = tables.weigh_each(predicted[..., None, :] + TRACE_OF_DOUBT, actions)
     return best_vectors(joint, vectors, count)
 
 

@@ -11,9 +11,8 @@ class InputError(ValueError):
 class RowError(InputError):
     """A row of a probability table that is no distribution. Readers add the line to it."""
 
-    def __init__(self, message: str, table: str = "", index: tuple[int, ...] = ()) -> None:
+    def __init__(self, message: str, index: tuple[int, ...] = ()) -> None:
         super().__init__(message)
-        self.table = table  # "transition", "observation", "start" or "belief"
         self.index = index  # (action, state), or () for the start
 
 

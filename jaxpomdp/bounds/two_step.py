@@ -14,12 +14,12 @@ import scipy.sparse
 from jaxpomdp.arrays import batches
 from jaxpomdp.fixed_point import iterates
 from jaxpomdp.model import Exact
+from jaxpomdp.model.exact import DENSE_FROM
 
 # Posteriors that differ only by rounding are merged by cutting this many bits off each entry.
 # That moves a value by at most _CUT of the largest one, which the bound adds back.
 _CUT_BITS = 10
 _CUT = 2.0 ** (_CUT_BITS - 52)
-_DENSE_FROM = 0.1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class Posteriors:
         distinct, rows = _distinct_rows(beliefs)
         which = np.zeros(len(chance), np.intp)
         which[possible] = rows
-        if distinct.nnz >= _DENSE_FROM * np.prod(distinct.shape):
+        if distinct.nnz >= DENSE_FROM * np.prod(distinct.shape):
             distinct = distinct.toarray()
         by_state = (table.reshape(exact.likelihood.shape).T.copy() for table in (chance, which))
         return cls(exact, distinct, *by_state)

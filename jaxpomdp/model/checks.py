@@ -44,7 +44,7 @@ def _row_totals(
 
     def refuse(row: int, fault: str) -> RowError:
         index = tuple(map(int, np.unravel_index(row, batch)))
-        return RowError(f"{table}{place(*index)} {fault}.", table, index)
+        return RowError(f"{table}{place(*index)} {fault}.", index)
 
     with np.errstate(all="ignore"):
         totals = rows.sum(axis=1)

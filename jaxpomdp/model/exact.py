@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 _EPSILON = float(np.finfo(np.float64).eps)
-_DENSE_FROM = 0.1  # the density from which BLAS beats a sparse product
+DENSE_FROM = 0.1  # the density from which BLAS beats a sparse product
 
 
 def by_action(actions: np.ndarray) -> list[tuple[int, np.ndarray]]:
@@ -41,7 +41,7 @@ class Exact:
     def _operators(self) -> list[tuple[np.ndarray | scipy.sparse.sparray, ...]]:
         """Each action's matrix and its transpose, in the form that multiplies faster."""
         chosen = [
-            move.toarray() if move.nnz >= _DENSE_FROM * move.shape[0] ** 2 else move
+            move.toarray() if move.nnz >= DENSE_FROM * move.shape[0] ** 2 else move
             for move in self.moves
         ]
         return [(move, move.T) for move in chosen]

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxpomdp.arrays import batches, best_on_host
-from jaxpomdp.backups import page_size
+from jaxpomdp.backups import TRACE_OF_DOUBT, page_size
 from jaxpomdp.model import Exact
 from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.solvers.device import Device
@@ -141,7 +141,7 @@ class Pool:
         broken = np.flatnonzero((links < 0).any(axis=1))
         for batch in batches(len(broken), self.exact.likelihood[0].size):
             rows = broken[batch]
-            joint = self.exact.joint(nodes.beliefs[rows] + 1e-20, nodes.actions[rows])
+            joint = self.exact.joint(nodes.beliefs[rows] + TRACE_OF_DOUBT, nodes.actions[rows])
             row, observation = np.nonzero(links[rows] < 0)
             _, slots = best_on_host(joint[row, observation], self.vectors)
             links[rows[row], observation] = roots[slots]

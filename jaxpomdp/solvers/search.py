@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from jaxpomdp.bounds import Bound
 from jaxpomdp.bounds.ceiling import Ceiling
 from jaxpomdp.errors import require_count
 from jaxpomdp.model import Model, Names, checks
@@ -48,9 +49,8 @@ class Search:
 
     def gap(self, beliefs: Any) -> np.ndarray:
         """How far the policy may be from optimal at [..., S] beliefs: [...]."""
-        beliefs = np.asarray(checks.beliefs(beliefs, self.model.states))
-        ceiling = self._ceiling.at(beliefs.reshape(-1, beliefs.shape[-1]))
-        return ceiling.reshape(beliefs.shape[:-1]) - self.policy.best(beliefs)[0]
+        optimistic = Bound(self.model, self._ceiling).value(beliefs)
+        return self.model.sign * (optimistic - np.asarray(self.policy.value(beliefs)))
 
     def step(self, beliefs: Any, actions: Any) -> np.ndarray:
         """[N, S] beliefs after one action, or [N] of them, and a sampled observation each."""
