@@ -103,8 +103,9 @@ def advance(
         if isinstance(policy, Links):
             actions, misfires = policy.actions[before.nodes], before.misfires
         else:
-            actions, misfires = _decide(policy, before.beliefs, uniforms[2], len(assumed.reward))
-        states, observations = world.sampler.step(uniforms[:2], before.states, actions)
+            beliefs = jnp.asarray(before.beliefs)
+            actions, misfires = _decide(policy, beliefs, uniforms[2], len(assumed.reward))
+        states, observations = world.sampler.step(uniforms[:2], jnp.asarray(before.states), actions)
         after = before._replace(
             states=jnp.where(is_live, states, before.states),
             lengths=before.lengths + is_live,
@@ -114,7 +115,7 @@ def advance(
             after = after._replace(nodes=policy.successors[before.nodes, observations])
         if before.beliefs is not None:
             beliefs, surprised = posterior_or_prediction(
-                assumed, before.beliefs, actions, observations
+                assumed, jnp.asarray(before.beliefs), actions, observations
             )
             after = after._replace(
                 beliefs=beliefs, surprises=before.surprises + (surprised & is_live)
