@@ -81,7 +81,7 @@ def impossible(axes: Axes, action: int, observation: int, at: str = "") -> Impos
 
 def predict(model: Model, belief: Any, action: Any) -> jax.Array:
     """The distribution of the next state, before anything is observed: [..., S]."""
-    return _predict(model.tables(), *_broadcast(model, belief, model.actions.indices(action)))
+    return _predict(model.stated_tables(), *_broadcast(model, belief, model.actions.indices(action)))
 
 
 def update(model: Model, belief: Any, action: Any, observation: Any) -> tuple[jax.Array, jax.Array]:
@@ -93,7 +93,7 @@ def update(model: Model, belief: Any, action: Any, observation: Any) -> tuple[ja
     belief, action, observation = _broadcast(
         model, belief, model.actions.indices(action), model.observations.indices(observation)
     )
-    updated, evidence = posterior(model.tables(), belief, action, observation)
+    updated, evidence = posterior(model.stated_tables(), belief, action, observation)
     if not is_traced(evidence):
         for at in map(tuple, np.argwhere(np.asarray(evidence) <= 0)[:1].tolist()):
             place = f" (batch entry {list(at)})" if at else ""
@@ -104,15 +104,15 @@ def update(model: Model, belief: Any, action: Any, observation: Any) -> tuple[ja
 def observation_probabilities(model: Model, belief: Any, action: Any) -> jax.Array:
     """P(observation | belief, action) for every observation: [..., Z]."""
     inputs = _broadcast(model, belief, model.actions.indices(action))
-    return _observation_probabilities(model.tables(), *inputs)
+    return _observation_probabilities(model.stated_tables(), *inputs)
 
 
 def successors(model: Model, belief: Any) -> tuple[jax.Array, jax.Array]:
     """Every posterior, [..., A, Z, S], and its probability, [..., A, Z]. Impossible ones are 0."""
-    return all_successors(model.tables(), *_broadcast(model, belief))
+    return all_successors(model.stated_tables(), *_broadcast(model, belief))
 
 
 def belief_reward(model: Model, belief: Any, action: Any) -> jax.Array:
     """The expected immediate reward, or cost in a cost model: [...]."""
     inputs = _broadcast(model, belief, model.actions.indices(action))
-    return model.sign * _reward(model.tables(), *inputs)
+    return model.sign * _reward(model.stated_tables(), *inputs)

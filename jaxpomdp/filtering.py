@@ -36,10 +36,10 @@ def filter(
     logs = _indices(model.actions, actions, real), _indices(model.observations, observations, real)
     dtype = jnp.result_type(float)
     if is_traced((model, first, logs, real)):
-        return _filter(model.tables(), first, *logs, real, dtype)
+        return _filter(model.stated_tables(), first, *logs, real, dtype)
     # In float32, a state that a long run of evidence has all but ruled out would be lost for good.
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-        return _filter(model.tables(), np.asarray(first, np.float64), *logs, real, dtype)
+        return _filter(model.stated_tables(), np.asarray(first, np.float64), *logs, real, dtype)
 
 
 def _log(name: str, given: Any) -> Array:

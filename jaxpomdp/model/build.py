@@ -1,8 +1,10 @@
 """`pomdp`, the one way in for a model."""
 
+import inspect
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any, Literal
 
+import numpy as np
 import scipy.sparse
 
 from jaxpomdp.errors import InputError
@@ -12,6 +14,7 @@ from jaxpomdp.model.entry import checked_fields, is_sparse_list
 from jaxpomdp.model.limits import check_sizes
 from jaxpomdp.model.names import Axes, Names
 from jaxpomdp.model.sparse import SparseTransition
+from jaxpomdp.model.structure import checked_structure
 
 
 def pomdp(
@@ -27,52 +30,73 @@ def pomdp(
     states: Sequence[str] | None = None,
     actions: Sequence[str] | None = None,
     observations: Sequence[str] | None = None,
+    observed: Any = None,
+    observed_states: Sequence[str] | None = None,
+    terminal: Any = None,
+    allowed: Any = None,
     storage: Literal["auto", "dense", "sparse"] = "auto",
 ) -> Model:
     """A validated model. Each table is an array, traced or not, or dictionaries nested by name.
 
     Args:
         transition: [A, S, S']; or SciPy sparse, as one [S, S'] for each action or as [A x S, S'].
-        observation: [A, S', Z], seen after the move.
-        reward: [A, S], [A, S, S'] or [A, S, S', Z], to maximise. Its mean on [A, S] is kept.
+        observation: [A, S', Z], seen after the move; or one SciPy sparse [S', Z] for each action.
+        reward: [A, S], [A, S, S'] or [A, S, S', Z], or one SciPy sparse [S, S'] for each
+            action, to maximise. Its mean on [A, S] is kept.
         cost: the same, to minimise. Give one of `reward` and `cost`.
         discount: from 0 to 1. Solving needs it below 1.
         start: [S], or one state's name. Uniform by default.
         horizon: the number of decisions, if it is finite.
         terminal_value: [S], the reward or cost of the state reached at the horizon.
         states, actions, observations: names. By default the dictionaries' keys, if any.
+        observed: [S] integers from 0, or strings: the part of each state that the agent sees,
+            before its first action and after every step.
+        observed_states: names for those integers.
+        terminal: states, or an [S] mask, that are absorbing with no reward.
+        allowed: bools on [A, S] or on [A, observed state], or {action: observed states}.
         storage: for transitions. "auto" keeps an array dense and picks the faster form otherwise.
 
     Rows that miss 1 by rounding are renormalised; any other fault raises `InputError`.
     """
-    if (reward is None) == (cost is None):
+    return _build(dict(locals()), copy=True)
+
+
+def adopt(**arguments: Any) -> Model:
+    """`pomdp` for a builder that hands its arrays over: they may be changed, and are kept.
+
+    Nothing is copied that is float64 and laid out as the model stores it: one [A x S, S'] CSR
+    matrix with int32 indices, an observation that is `swapaxes(1, 2)` of a contiguous array, and
+    [A, S] rewards. The matrix is rebuilt unless each terminal or disallowed row has one entry.
+    """
+    bound = inspect.signature(pomdp).bind(**arguments)
+    bound.apply_defaults()
+    return _build(dict(bound.arguments), copy=False)
+
+
+def _build(given: dict[str, Any], copy: bool) -> Model:
+    """From all of `pomdp`'s arguments."""
+    if (given["reward"] is None) == (given["cost"] is None):
         raise InputError("give either reward or cost.")
-    transition, observation = (
-        _prepared("transition", transition),
-        _prepared("observation", observation),
-    )
+    del given["cost" if given["cost"] is None else "reward"]
+    for table in "transition", "observation":
+        given[table] = _prepared(table, given[table])
+    tables = given["transition"], given["observation"]
     axes = Axes(
-        _axis("state", states, 1, transition, observation),
-        _axis("action", actions, 0, transition, observation),
-        _axis("observation", observations, 2, observation),
+        _axis("state", given.pop("states"), 1, *tables),
+        _axis("action", given.pop("actions"), 0, *tables),
+        _axis("observation", given.pop("observations"), 2, given["observation"]),
     )
     check_sizes(*map(len, axes))
-    given = {
-        "transition": transition,
-        "observation": observation,
-        **({"reward": reward} if cost is None else {"cost": cost}),
-        "start": start,
-        "discount": discount,
-        "horizon": horizon,
-        "terminal_value": terminal_value,
-    }
-    return Model(**checked_fields(axes, given, {}, storage), axes=axes)
+    declared = [given.pop(name) for name in ("observed", "observed_states", "terminal", "allowed")]
+    structure, storage = checked_structure(axes, *declared), given.pop("storage")
+    fields = checked_fields(axes, structure, given, {}, storage, copy)
+    return Model(**fields, axes=axes, structure=structure).marked_checked()
 
 
 def _prepared(table: str, given: Any) -> Any:
     """A three-axis array, unless the table is named or sparse."""
-    is_sparse = is_sparse_list(given) or scipy.sparse.issparse(given)
-    if isinstance(given, Mapping | SparseTransition) or (is_sparse and table == "transition"):
+    is_stacked = table == "transition" and scipy.sparse.issparse(given)
+    if isinstance(given, Mapping | SparseTransition) or is_sparse_list(given) or is_stacked:
         return given
     array = checks.as_array(table, given)
     if array.ndim != 3:
@@ -81,9 +105,15 @@ def _prepared(table: str, given: Any) -> Any:
     return array
 
 
+def _shape(table: Any) -> tuple[int, ...]:
+    if is_sparse_list(table):
+        return len(table), *np.shape(next(filter(scipy.sparse.issparse, table)))
+    return getattr(table, "shape", ())
+
+
 def _axis(kind: str, labels: Sequence[str] | None, depth: int, *tables: Any) -> Names:
     """The size and names of the axis at `depth`, from the first table that shows them."""
-    shapes = [table.shape for table in tables if len(getattr(table, "shape", ())) == 3]
+    shapes = [shape for shape in map(_shape, tables) if len(shape) == 3]
     keys = next(filter(None, (named.keys_at(table, depth) for table in tables)), [])
     if labels is None and keys and all(isinstance(key, str) for key in keys):
         labels = keys

@@ -1,18 +1,21 @@
 """Validation of tables as they enter. Concrete input comes out as float64 with exact row sums.
 
-Under a trace only shapes can be checked.
+Under a trace only shapes can be checked. Work is done in chunks, so temporaries stay small. With
+`copy=False` an array that is already in its stored form is kept, and renormalised in place.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jaxpomdp.arrays import Array, is_traced
+from jaxpomdp.arrays import Array, batches, is_traced
 from jaxpomdp.errors import InputError, RowError
+from jaxpomdp.model.idle import looped, looped_in_place
 from jaxpomdp.model.names import Axes, Names
+from jaxpomdp.model.sparse import row_range
 
 # Three decimals leave each entry off by up to 0.0005; a row may be off by 2 to 10 such errors.
 _ROUNDING = 5.0001e-4
@@ -20,12 +23,20 @@ MAX_MAGNITUDE = 1e30  # leaves float32 room for a discounted sum
 
 
 def as_array(table: str, given: Any) -> Array:
+    """Floats, which may be the caller's own array: `owned` makes them safe to change or keep."""
     if is_traced(given):
         return jnp.asarray(given, dtype=float)
     try:
-        return np.array(given, dtype=np.float64)
+        return np.asarray(given, dtype=np.float64)
     except (TypeError, ValueError):
         raise InputError(f"{table} must be a rectangular array of numbers.") from None
+
+
+def owned(array: Array, copy: bool = True) -> Array:
+    """A contiguous array that can be written to."""
+    if not isinstance(array, np.ndarray):
+        return array
+    return np.array(array, order="C", copy=copy or not array.flags.writeable or None)
 
 
 def require_shape(table: str, shape: tuple[int, ...], expected: tuple[int, ...], axes: str) -> None:
@@ -35,19 +46,24 @@ def require_shape(table: str, shape: tuple[int, ...], expected: tuple[int, ...],
 
 def _row_totals(
     table: str,
-    rows: np.ndarray | scipy.sparse.csr_array,  # [R, N]
+    rows: np.ndarray | scipy.sparse.csr_array,  # [R, N], from row `first` of the table on
+    first: int,
     batch: tuple[int, ...],
     place: Callable[..., str],
     columns: Names,
-) -> np.ndarray:
-    """The sum of each row, having refused any row that is no distribution."""
+) -> np.ndarray | None:
+    """The sum of each row, or None if all are 1, having refused any that is no distribution."""
 
     def refuse(row: int, fault: str) -> RowError:
-        index = tuple(map(int, np.unravel_index(row, batch)))
+        index = tuple(map(int, np.unravel_index(first + row, batch)))
         return RowError(f"{table}{place(*index)} {fault}.", index)
 
     with np.errstate(all="ignore"):
-        totals = rows.sum(axis=1)
+        totals = rows.sum(axis=1) if isinstance(rows, np.ndarray) else _sparse_totals(rows)
+    error = max(totals.max() - 1, 1 - totals.min())
+    stored = rows if isinstance(rows, np.ndarray) else rows.data
+    if error <= 2 * _ROUNDING and stored.min() >= 0:
+        return totals if error else None
     for row in np.flatnonzero(((rows < 0).sum(axis=1) > 0) | np.isnan(totals))[:1].tolist():
         entries = scipy.sparse.coo_array(rows[[row]])
         at = np.argmin(np.isfinite(entries.data) & (entries.data >= 0))
@@ -59,43 +75,72 @@ def _row_totals(
     return totals
 
 
+def _sparse_totals(rows: scipy.sparse.csr_array) -> np.ndarray:
+    has_one_each = rows.nnz == rows.shape[0] and (rows.indptr[1:] > rows.indptr[:-1]).all()
+    return rows.data if has_one_each else rows.sum(axis=1)
+
+
 def _action_and_state(axes: Axes) -> Callable[[int, int], str]:
     return lambda a, s: f" for {axes.actions.describe(a)} and {axes.states.describe(s)}"
 
 
 def _distributions(table: str, array: Array, place: Callable[..., str], columns: Names) -> Array:
-    if is_traced(array):
+    """An owned array, renormalised in place. Only one with three axes may be strided."""
+    if not isinstance(array, np.ndarray) or not array.size:
         return array
-    rows = np.asarray(array).reshape(-1, len(columns))
-    return (rows / _row_totals(table, rows, array.shape[:-1], place, columns)[:, None]).reshape(
-        array.shape
-    )
+    planes = array.reshape(1, -1, len(columns)) if array.flags.c_contiguous else array
+    for index, plane in enumerate(planes):
+        for chunk in batches(len(plane), len(columns)):
+            rows, first = plane[chunk], index * len(plane) + chunk.start
+            totals = _row_totals(table, rows, first, array.shape[:-1], place, columns)
+            if totals is not None:
+                rows /= totals[:, None]
+    return array
 
 
-def dense_transition(given: Any, axes: Axes) -> Array:
+def dense_transition(
+    given: Any, axes: Axes, idle: np.ndarray | None = None, copy: bool = True
+) -> Array:
+    """The rows that the [A, S] mask `idle` marks become self-loops."""
     array = as_array("transition", given)
     expected = (len(axes.actions), len(axes.states), len(axes.states))
     require_shape("transition", array.shape, expected, "action, state, next state")
+    array = owned(cast(Array, looped(array, idle)), copy and idle is None)
     return _distributions("transition", array, _action_and_state(axes), axes.states)
 
 
-def sparse_transition(given: scipy.sparse.sparray, axes: Axes) -> scipy.sparse.csr_array:
-    """For an [A x S, S'] matrix, whose row a * S + s is the move from s under a."""
-    matrix = scipy.sparse.csr_array(given, dtype=np.float64, copy=True)
-    matrix.sum_duplicates()
-    matrix.eliminate_zeros()
+def sparse_transition(
+    given: scipy.sparse.sparray, axes: Axes, idle: np.ndarray | None = None, copy: bool = True
+) -> scipy.sparse.csr_array:
+    """The same for an [A x S, S'] matrix, whose row a * S + s is the move from s under a."""
     batch = (len(axes.actions), len(axes.states))
     expected = (batch[0] * batch[1], batch[1])
-    require_shape("transition", matrix.shape, expected, "action x state, next state")
-    totals = _row_totals("transition", matrix, batch, _action_and_state(axes), axes.states)
-    matrix.data /= np.repeat(totals, np.diff(matrix.indptr))
+    require_shape("transition", given.shape, expected, "action x state, next state")
+    matrix = scipy.sparse.csr_array(given, dtype=np.float64)
+    matrix.data, matrix.indices, matrix.indptr = (
+        owned(part, copy) for part in (matrix.data, matrix.indices, matrix.indptr)
+    )
+    matrix.sum_duplicates()
+    if not matrix.data.all():
+        matrix.eliminate_zeros()
+    if idle is not None:
+        matrix = looped_in_place(matrix, idle)
+    place = _action_and_state(axes)
+    for chunk in batches(expected[0], 1 + matrix.nnz // expected[0]):
+        rows = row_range(matrix, chunk)
+        totals = _row_totals("transition", rows, chunk.start, batch, place, axes.states)
+        if totals is not None:
+            rows.data /= np.repeat(totals, np.diff(rows.indptr))
     return matrix
 
 
-def observation(given: Any, axes: Axes) -> Array:
+def observation(given: Any, axes: Axes, copy: bool = True) -> Array:
+    """[A, S', Z], as a view of a contiguous [A, Z, S'] likelihood."""
     array = as_array("observation", given)
     expected = (len(axes.actions), len(axes.states), len(axes.observations))
     require_shape("observation", array.shape, expected, "action, next state, observation")
+    if isinstance(array, np.ndarray):
+        array = owned(array.swapaxes(1, 2), copy).swapaxes(1, 2)
     return _distributions("observation", array, _action_and_state(axes), axes.observations)
 
 
@@ -103,7 +148,7 @@ def beliefs(given: Any, states: Names, table: str = "belief") -> Array:
     """For [..., S]."""
     array = as_array(table, given)
     require_shape(table, array.shape, (*array.shape[:-1], len(states)), "..., state")
-    return _distributions(table, array, lambda *at: f" {list(at)}" if at else "", states)
+    return _distributions(table, owned(array), lambda *at: f" {list(at)}" if at else "", states)
 
 
 def belief(given: Any, states: Names, table: str = "belief") -> Array:
@@ -118,15 +163,24 @@ def action_probabilities(given: Any, axes: Axes) -> Array:
     array = as_array("policy", given)
     require_shape("policy", array.shape, (len(axes.states), len(axes.actions)), "state, action")
     return _distributions(
-        "policy", array, lambda s: f" for {axes.states.describe(s)}", axes.actions
+        "policy", owned(array), lambda s: f" for {axes.states.describe(s)}", axes.actions
     )
 
 
-def values(table: str, given: Any, *axes: Names) -> Array:
-    """For rewards and the like, with one dimension for each of `axes`."""
-    array = as_array(table, given)
+def values(
+    table: str, given: Any, *axes: Names, ignored: np.ndarray | None = None, copy: bool = True
+) -> Array:
+    """For rewards and the like, with one dimension for each of `axes`.
+
+    What `ignored`, a mask on the leading axes, marks becomes zero.
+    """
+    array = owned(as_array(table, given), copy)
     require_shape(table, array.shape, tuple(map(len, axes)), ", ".join(a.kind for a in axes))
-    if not is_traced(array):
+    if not isinstance(array, np.ndarray):
+        return array if ignored is None else jnp.where(ignored.T, 0, array.T).T
+    if ignored is not None:
+        array[ignored] = 0
+    if not max(array.max(), -array.min()) <= MAX_MAGNITUDE:
         for index in np.argwhere(~(np.abs(array) <= MAX_MAGNITUDE))[:1]:
             place = ", ".join(names.describe(int(i)) for names, i in zip(axes, index, strict=True))
             raise InputError(

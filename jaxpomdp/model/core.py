@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -10,12 +11,15 @@ import numpy as np
 
 from jaxpomdp.arrays import Array, is_traced
 from jaxpomdp.errors import InputError, require_type
-from jaxpomdp.model import checks
 from jaxpomdp.model.entry import checked_fields, stacked_transition
 from jaxpomdp.model.exact import Exact
+from jaxpomdp.model.idle import looped
 from jaxpomdp.model.names import Axes, Names
+from jaxpomdp.model.penalty import penalised
 from jaxpomdp.model.sampling import Sampler
-from jaxpomdp.model.sparse import SparseTransition
+from jaxpomdp.model.signals import colouring, num_colours, over_signals
+from jaxpomdp.model.sparse import Pattern, SparseTransition
+from jaxpomdp.model.structure import Structure
 from jaxpomdp.model.tables import Tables, lay_out_moves
 
 Objective: TypeAlias = Literal["reward", "cost"]
@@ -44,6 +48,14 @@ class Model:
     horizon: int | None = dataclasses.field(metadata={"static": True})
     objective: Objective = dataclasses.field(metadata={"static": True})
     axes: Axes = dataclasses.field(metadata={"static": True})
+    structure: Structure = dataclasses.field(default=Structure(), metadata={"static": True})
+
+    _is_checked = False  # no field, so a model that a tree map has rebuilt starts without it
+
+    def marked_checked(self) -> "Model":
+        """For builders: every leaf is as `checked_fields` returned it."""
+        vars(self)["_is_checked"] = True
+        return self
 
     @property
     def states(self) -> Names:
@@ -70,6 +82,42 @@ class Model:
         return len(self.observations)
 
     @property
+    def observed_states(self) -> Names | None:
+        return self.structure.observed_states
+
+    @property
+    def observed(self) -> np.ndarray | None:
+        """[S] the observed state of each state."""
+        return self.structure.observed
+
+    @property
+    def terminal(self) -> np.ndarray | None:
+        """[S] bool."""
+        return self.structure.terminal
+
+    @property
+    def allowed(self) -> np.ndarray | None:
+        """[A, S] bool."""
+        return self.structure.allowed
+
+    @property
+    def num_signals(self) -> int:
+        """The links of a policy graph's node: one for each colour and observation."""
+        return num_colours(self.colours) * self.num_observations
+
+    @functools.cached_property
+    def colours(self) -> np.ndarray | None:
+        """[S], or None for a single colour. A signal is colours[next state] x Z + observation."""
+        if self.observed is None:
+            return None
+        if isinstance(self.transition, SparseTransition):
+            return colouring(self.transition.pattern, self.observed, self.num_observations)
+        if is_traced(self.transition):  # no zeros are known, so any observed state may follow
+            return self.observed
+        moves = stacked_transition(looped(np.asarray(self.transition), self._unenforced_idle()))
+        return colouring(Pattern(moves), self.observed, self.num_observations)
+
+    @property
     def sign(self) -> int:
         return sign_of(self.objective)
 
@@ -93,11 +141,13 @@ class Model:
     def replace(self, **changes: Any) -> "Model":
         """A copy with some of `jaxpomdp.pomdp`'s tables or settings changed; works under a trace.
 
-        Sizes, names and storage stay. So does the mean reward, unless it is given.
+        Sizes, names, structure and storage stay. So does the mean reward, unless it is given.
         """
         # A traced array has no known zeros, so it can only be stored as it is.
         storage = "auto" if is_traced(changes.get("transition")) else self.storage
-        return dataclasses.replace(self, **checked_fields(self.axes, changes, vars(self), storage))
+        fields = checked_fields(self.axes, self.structure, changes, vars(self), storage)
+        changed = dataclasses.replace(self, **fields)
+        return changed.marked_checked() if self._is_checked else changed
 
     def dense_transition(self) -> Array:
         """The [A, S, S'] table, however it is stored."""
@@ -106,46 +156,73 @@ class Model:
         return self.transition
 
     def tables(self) -> Tables:
-        """The model as the kernels take it."""
-        if is_traced(self):
-            return self._lay_out()
-        dtype = jnp.result_type(float)
-        if dtype not in self._tables_by_dtype:
-            with jax.ensure_compile_time_eval():  # what is cached must outlive a caller's trace
-                self._tables_by_dtype[dtype] = self._lay_out()
-        return self._tables_by_dtype[dtype]
+        """The model as planning kernels take it: over signals, and with penalties."""
+        return self._on_device(Model._lay_out_for_planning)
+
+    def stated_tables(self) -> Tables:
+        """The same with the model's own observations and rewards."""
+        return self._on_device(Model._lay_out)
 
     def sampler(self) -> Sampler:
-        """What draws a concrete model's steps. Under a trace, use `Sampler.of(model.tables())`."""
-        return jax.device_put(Sampler.of(jax.device_get(self.tables())))
+        """What draws a concrete model's steps. Under a trace, use `Sampler.of`."""
+        return jax.device_put(Sampler.of(jax.device_get(self.stated_tables())))
+
+    def _on_device(self, lay_out: Callable[["Model"], Tables]) -> Tables:
+        if is_traced(self):
+            return lay_out(self)
+        key = lay_out.__name__, jnp.result_type(float)
+        if key not in self._cached_tables:
+            with jax.ensure_compile_time_eval():  # what is cached must outlive a caller's trace
+                self._cached_tables[key] = lay_out(self)
+        return self._cached_tables[key]
 
     @functools.cached_property
-    def _tables_by_dtype(self) -> dict[np.dtype, Tables]:
+    def _cached_tables(self) -> dict[tuple[str, np.dtype], Tables]:
         return {}
 
+    def _unenforced_idle(self) -> np.ndarray | None:
+        """[A, S] the idle pairs, if a tree map may have given them moves or rewards."""
+        return None if self._is_checked else self.structure.idle(self.num_actions)
+
     def _lay_out(self) -> Tables:
-        discount = np.nan if self.discount is None else self.discount
+        discount, idle = np.nan if self.discount is None else self.discount, self._unenforced_idle()
         leaves = (
-            lay_out_moves(self.transition),
+            lay_out_moves(looped(self.transition, idle)),
             self.observation.swapaxes(1, 2),
-            self.reward,
+            self.reward if idle is None else self.reward * ~idle,
             self.start,
             np.asarray(discount) if isinstance(discount, float) else discount,
         )
         return Tables(*jax.device_put(leaves))
 
+    def _lay_out_for_planning(self) -> Tables:
+        stated = self.stated_tables()
+        if self.colours is not None:
+            likelihood = over_signals(self.observation.swapaxes(1, 2), self.colours)
+            stated = stated._replace(likelihood=jax.device_put(likelihood))
+        reward = penalised(stated.reward, self.allowed, stated.discount)
+        return stated._replace(reward=jax.device_put(reward))
+
     @functools.cached_property
     def exact(self) -> Exact:
-        """The model as certificates take it. Checked again: a tree map can alter any leaf."""
+        """The model as certificates take it. It shares the model's own arrays where it can."""
         if is_traced(self):
             raise InputError("this needs a concrete model; call it outside jit, vmap and grad.")
-        discount = checks.discount(self.discount)
+        model = self
+        if not self._is_checked:  # a tree map can alter any leaf
+            leaves = "transition", "observation", "reward", "start", "discount"
+            model = self.replace(**{name: getattr(self, name) for name in leaves})
+        discount = np.nan if model.discount is None else float(model.discount)
         return Exact(
-            checks.sparse_transition(stacked_transition(self.transition), self.axes),
-            np.ascontiguousarray(checks.observation(self.observation, self.axes).swapaxes(1, 2)),
-            np.asarray(checks.values("reward", self.reward, self.actions, self.states)),
-            np.asarray(checks.belief(self.start, self.states, "start")),
-            np.nan if discount is None else float(discount),
+            stacked_transition(model.transition),
+            np.ascontiguousarray(over_signals(model.observation.swapaxes(1, 2), self.colours)),
+            np.asarray(penalised(model.reward, self.allowed, discount)),
+            np.asarray(model.start),
+            discount,
+            self.observed,
+            self.allowed,
+            self.terminal,
+            self.colours,
         )
 
     def require_discounted(self) -> None:

@@ -6,6 +6,8 @@ import functools
 import numpy as np
 import scipy.sparse
 
+from jaxpomdp.model.sparse import row_range, sharing
+
 _EPSILON = float(np.finfo(np.float64).eps)
 DENSE_FROM = 0.1  # the density from which BLAS beats a sparse product
 
@@ -23,33 +25,51 @@ def draw(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exact:
-    """Rows sum to 1 and rewards are maximised. `discount` is NaN where the model has none."""
+    """Rows sum to 1 and rewards are maximised. `discount` is NaN where the model has none.
+
+    Every "observation" here is a signal, which with a single colour is the same thing.
+    """
 
     transition: scipy.sparse.csr_array  # [A x S, S'], row a * S + s
-    likelihood: np.ndarray  # [A, Z, S']
-    reward: np.ndarray  # [A, S]
+    likelihood: np.ndarray  # [A, Z', S'] over signals
+    reward: np.ndarray  # [A, S] with a penalty where the action is not allowed
     start: np.ndarray  # [S]
     discount: float
+    observed: np.ndarray | None = None  # [S] int32
+    allowed: np.ndarray | None = None  # [A, S] bool
+    terminal: np.ndarray | None = None  # [S] bool
+    colours: np.ndarray | None = None  # [S] int32; signal = colours[next state] x Z + observation
 
     @functools.cached_property
     def moves(self) -> list[scipy.sparse.csr_array]:
-        """[S, S'] for each action."""
+        """[S, S'] for each action, as views."""
         actions, states = self.reward.shape
-        return [self.transition[a * states : (a + 1) * states] for a in range(actions)]
+        return [
+            row_range(self.transition, slice(a * states, (a + 1) * states)) for a in range(actions)
+        ]
 
     @functools.cached_property
     def _operators(self) -> list[tuple[np.ndarray | scipy.sparse.sparray, ...]]:
         """Each action's matrix and its transpose, in the form that multiplies faster."""
-        chosen = [
-            move.toarray() if move.nnz >= DENSE_FROM * move.shape[0] ** 2 else move
+        return [
+            (dense := move.toarray(), dense.T)
+            if move.nnz >= DENSE_FROM * move.shape[0] ** 2
+            else (
+                move,
+                sharing(move.data, move.indices, move.indptr, move.shape, scipy.sparse.csc_array),
+            )
             for move in self.moves
         ]
-        return [(move, move.T) for move in chosen]
 
     @functools.cached_property
     def reward_scale(self) -> float:
         """A small but real difference of reward, for tolerances. Huge penalties do not move it."""
-        shortfalls = np.unique(self.reward.max() - self.reward)[1:]
+        rows = (
+            row if self.allowed is None else row[self.allowed[a]]
+            for a, row in enumerate(self.reward)
+        )
+        levels = np.concatenate([np.unique(row) for row in rows])
+        shortfalls = np.unique(levels.max() - levels)[1:]
         return float(shortfalls[len(shortfalls) // 10]) if shortfalls.size else 0.0
 
     def push(self, beliefs: np.ndarray, actions: np.ndarray) -> np.ndarray:
@@ -106,6 +126,10 @@ class Exact:
             block.eliminate_zeros()
         return scipy.sparse.vstack(blocks, format="csr")
 
+    @functools.cached_property
+    def _largest_reward(self) -> float:
+        return max(self.reward.max(), -self.reward.min())
+
     def rounding(self, values: np.ndarray) -> float:
         """A bound on the float64 error of one backup of `values`, or of their mean at a belief.
 
@@ -113,5 +137,5 @@ class Exact:
         renormalised row. No backup chains more than eight such sums.
         """
         _, observations, states = self.likelihood.shape
-        magnitude = max(values.max(), -values.min()) + np.abs(self.reward).max()
+        magnitude = max(values.max(), -values.min()) + self._largest_reward
         return float(4 * (states + observations + 4) * _EPSILON * magnitude)

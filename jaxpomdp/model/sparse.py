@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import hashlib
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,32 +73,82 @@ def _lay_out(matrix: scipy.sparse.csr_array) -> PaddedRows:
     return PaddedRows(tuple(buckets), position.reshape(-1, matrix.shape[1]))
 
 
-class Pattern:
-    """Where the entries of an [A x S, S'] matrix are. Static in a pytree, compared by content."""
+def sharing(
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    shape: tuple[int, int],
+    kind: Any = scipy.sparse.csr_array,
+) -> Any:
+    """A matrix on these very arrays. SciPy's constructor copies a small view of a large array."""
+    matrix = kind(shape, dtype=data.dtype)
+    matrix.data, matrix.indices, matrix.indptr = data, indices, indptr
+    return matrix
 
-    def __init__(self, matrix: scipy.sparse.csr_array) -> None:
-        self.num_states: int = matrix.shape[1]
-        self.num_actions: int = matrix.shape[0] // self.num_states
-        self._indptr = matrix.indptr.astype(np.int32)
-        self._indices = matrix.indices.astype(np.int32)
+
+def row_range(matrix: scipy.sparse.csr_array, rows: slice) -> scipy.sparse.csr_array:
+    """Consecutive rows, as a view. Where each has one entry, even the row bounds are shared."""
+    bounds = matrix.indptr[rows.start : rows.stop + 1]
+    entries, own, first = (
+        slice(bounds[0], bounds[-1]),
+        bounds - bounds[0],
+        matrix.indptr[: len(bounds)],
+    )
+    indptr = first if np.array_equal(own, first) else own
+    shape = (len(bounds) - 1, matrix.shape[1])
+    return sharing(matrix.data[entries], matrix.indices[entries], indptr, shape)
+
+
+class ComparedByContent:
+    """For the static parts of a pytree that hold arrays."""
+
+    def _content(self) -> tuple:
+        raise NotImplementedError
 
     @functools.cached_property
-    def _identity(self) -> tuple[int, bytes]:
-        digest = hashlib.sha256(self._indptr.tobytes() + self._indices.tobytes()).digest()
-        return self.num_states, digest
+    def _identity(self) -> tuple:
+        return tuple(
+            (part.shape, hashlib.sha256(np.ascontiguousarray(part).data).digest())
+            if isinstance(part, np.ndarray)
+            else part
+            for part in self._content()
+        )
 
     def __hash__(self) -> int:
         return hash(self._identity)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pattern) and self._identity == other._identity
+        return self is other or (
+            isinstance(other, type(self)) and self._identity == other._identity
+        )
+
+
+class Pattern(ComparedByContent):
+    """Where the entries of an [A x S, S'] matrix are. It takes over the matrix's index arrays."""
+
+    def __init__(self, matrix: scipy.sparse.csr_array) -> None:
+        self.num_states: int = matrix.shape[1]
+        self.num_actions: int = matrix.shape[0] // self.num_states
+        self._indptr = matrix.indptr.astype(np.int32, copy=False)
+        self._indices = matrix.indices.astype(np.int32, copy=False)
+        self._indptr.flags.writeable = self._indices.flags.writeable = False
+
+    def _content(self) -> tuple:
+        return self.num_states, self._indptr, self._indices
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def matrix(self, weights: np.ndarray) -> scipy.sparse.csr_array:
+        """A view, on this pattern and these weights."""
         shape = (self.num_actions * self.num_states, self.num_states)
-        return scipy.sparse.csr_array((weights, self._indices, self._indptr), shape, copy=True)
+        return sharing(weights, self._indices, self._indptr, shape)
+
+    def by_action(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each action, the [S + 1] bounds of its rows and the next states of their entries."""
+        for first in range(0, len(self._indptr) - 1, self.num_states):
+            bounds = self._indptr[first : first + self.num_states + 1]
+            yield bounds, self._indices[bounds[0] : bounds[-1]]
 
     @functools.cached_property
     def layouts(self) -> tuple[PaddedRows, PaddedRows]:

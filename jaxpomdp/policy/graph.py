@@ -25,7 +25,7 @@ class PolicyGraph(AlphaVectors):
     def check_fits(self, model: Model) -> None:
         super().check_fits(model)
         nodes = Names("node", len(self.actions))
-        shape = (len(nodes), model.num_observations)
+        shape = (len(nodes), model.num_signals)
         checks.require_shape("the policy's links", self.links.shape, shape, "node, observation")
         nodes.indices(self.links)
 

@@ -127,7 +127,7 @@ class _Runner:
     ) -> None:
         self._model, self._true, self._stops = model, world, stops
         self._steps, self._records, self._rng = steps, records, rng
-        self._dtype = np.dtype(model.tables().start.dtype)
+        self._dtype = np.dtype(model.stated_tables().start.dtype)
         self._reward = world.sign * world.exact.reward
         self._world = World(world.sampler(), jax.device_put(stops))
         rule = decision_rule(model, policy)
@@ -147,7 +147,7 @@ class _Runner:
 
     def run(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, Trajectories | None]:
         """The returns, lengths, surprises and trajectories of `count` episodes."""
-        exact, tables, zeros = self._true.exact, self._model.tables(), np.zeros(count, np.int32)
+        exact, tables, zeros = self._true.exact, self._model.stated_tables(), np.zeros(count, np.int32)
         episodes: Any = Episodes(
             self._rng.choice(len(exact.start), count, p=exact.start).astype(np.int32),
             None if self._first_node is None else zeros + np.int32(self._first_node),

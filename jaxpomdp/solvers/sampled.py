@@ -15,7 +15,7 @@ def sample_beliefs(key: jax.Array | int, model: Model, count: int, *, steps: int
     """
     key = jax.random.key(key) if isinstance(key, int) else key
     return _sample(
-        key, model.tables(), require_count("count", count), require_count("steps", steps)
+        key, model.stated_tables(), require_count("count", count), require_count("steps", steps)
     )
 
 
