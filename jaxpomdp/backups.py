@@ -88,6 +88,12 @@ def best_vectors(rows: jax.Array, vectors: jax.Array, count: Count) -> jax.Array
     return winner.reshape(rows.shape[:-1])
 
 
+def best_offered(q_values: jax.Array, offered: jax.Array | None) -> jax.Array:
+    """[B, A] to [B]."""
+    scores = q_values if offered is None else jnp.where(offered, q_values, -jnp.inf)
+    return scores.argmax(axis=-1).astype(jnp.int32)
+
+
 def select_links(
     tables: Tables, vectors: jax.Array, count: Count, predicted: jax.Array, actions: jax.Array
 ) -> jax.Array:
@@ -97,13 +103,17 @@ def select_links(
 
 
 def select(
-    tables: Tables, vectors: jax.Array, count: Count, beliefs: jax.Array
+    tables: Tables,
+    vectors: jax.Array,
+    count: Count,
+    beliefs: jax.Array,
+    offered: jax.Array | None = None,  # [B, A] the actions to choose from, if not all
 ) -> tuple[jax.Array, jax.Array]:
     """The best action at each of [B, S] beliefs, [B], and its links, [B, Z]."""
     predicted = tables.push_all(beliefs)  # [B, A, S']
     future = best_values(tables.weigh_all(predicted), vectors, count).sum(axis=-1)  # [B, A]
     q_values = contract("bs,as->ba", beliefs, tables.reward) + tables.discount * future
-    actions = q_values.argmax(axis=-1).astype(jnp.int32)
+    actions = best_offered(q_values, offered)
     return actions, select_links(tables, vectors, count, pick(predicted, actions), actions)
 
 

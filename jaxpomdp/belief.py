@@ -3,7 +3,7 @@
 Concrete inputs are validated, and may use names. Everything works under jit, vmap and grad.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxpomdp.arrays import Array, contract, is_traced
 from jaxpomdp.errors import ImpossibleObservation, InputError
-from jaxpomdp.model import Axes, Model, Tables, checks
+from jaxpomdp.model import Model, Tables, checks
 
 
 def normalise(joint: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -23,21 +23,64 @@ def normalise(joint: jax.Array) -> tuple[jax.Array, jax.Array]:
     return (joint / size) / (divisor / size), evidence
 
 
+class Sighting(NamedTuple):
+    """The observed states that were seen."""
+
+    labels: Array  # [S] the observed state of each state
+    seen: Array  # [...]
+
+    def matches(self) -> Array:
+        """[..., S] bool."""
+        return self.labels == self.seen[..., None]
+
+
+def given_observed(beliefs: Any, sighting: Sighting | None) -> Any:
+    """[..., S] beliefs, conditioned. Uniform over an observed state that they had ruled out."""
+    if sighting is None:
+        return beliefs
+    matches = sighting.matches()
+    joint = beliefs * matches
+    joint = joint + (matches & ~joint.any(axis=-1, keepdims=True))
+    if isinstance(joint, np.ndarray):  # the host keeps its float64
+        return joint / joint.sum(axis=-1, keepdims=True)
+    return normalise(joint)[0]
+
+
+def _condition(
+    tables: Tables,
+    predicted: jax.Array,
+    actions: jax.Array,
+    observations: jax.Array,
+    sighting: Sighting | None,
+) -> tuple[jax.Array, jax.Array]:
+    joint = tables.weigh(predicted, actions, observations)
+    return normalise(joint if sighting is None else joint * sighting.matches())
+
+
 @jax.jit
 def posterior(
-    tables: Tables, beliefs: jax.Array, actions: jax.Array, observations: jax.Array
+    tables: Tables,
+    beliefs: jax.Array,
+    actions: jax.Array,
+    observations: jax.Array,
+    sighting: Sighting | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The core of `update`, on inputs that share their leading axes."""
-    return normalise(tables.weigh(tables.push(beliefs, actions), actions, observations))
+    return _condition(tables, tables.push(beliefs, actions), actions, observations, sighting)
 
 
 def posterior_or_prediction(
-    tables: Tables, beliefs: jax.Array, actions: jax.Array, observations: jax.Array
+    tables: Tables,
+    beliefs: jax.Array,
+    actions: jax.Array,
+    observations: jax.Array,
+    sighting: Sighting | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """For episodes, which must go on: an impossible observation is flagged and counts as missed."""
     predicted = tables.push(beliefs, actions)
-    updated, evidence = normalise(tables.weigh(predicted, actions, observations))
-    return jnp.where(evidence[..., None] > 0, updated, predicted), evidence <= 0
+    updated, evidence = _condition(tables, predicted, actions, observations, sighting)
+    missed = given_observed(predicted, sighting)
+    return jnp.where(evidence[..., None] > 0, updated, missed), evidence <= 0
 
 
 @jax.jit
@@ -72,32 +115,46 @@ def _broadcast(model: Model, belief: Any, *indices: Array) -> list[Any]:
     return [array.__array_namespace__().broadcast_to(array, shape) for array, shape in wanted]
 
 
-def impossible(axes: Axes, action: int, observation: int, at: str = "") -> ImpossibleObservation:
+def impossible(
+    model: Model, action: int, observation: int | None, observed: int | None = None, at: str = ""
+) -> ImpossibleObservation:
+    seen = [] if observation is None else [model.observations.describe(observation)]
+    if observed is not None:
+        seen.append(model.structure.require_observed()[0].describe(observed))
     return ImpossibleObservation(
-        f"{axes.observations.describe(observation)} is impossible after "
-        f"{axes.actions.describe(action)} from this belief{at}."
+        f"{' with '.join(seen)} is impossible after "
+        f"{model.actions.describe(action)} from this belief{at}."
     )
 
 
 def predict(model: Model, belief: Any, action: Any) -> jax.Array:
     """The distribution of the next state, before anything is observed: [..., S]."""
-    return _predict(model.stated_tables(), *_broadcast(model, belief, model.actions.indices(action)))
+    return _predict(
+        model.stated_tables(), *_broadcast(model, belief, model.actions.indices(action))
+    )
 
 
-def update(model: Model, belief: Any, action: Any, observation: Any) -> tuple[jax.Array, jax.Array]:
+def update(
+    model: Model, belief: Any, action: Any, observation: Any, *, observed: Any = None
+) -> tuple[jax.Array, jax.Array]:
     """The posterior, [..., S], and the evidence P(observation | belief, action), [...].
 
+    `observed` is the observed state after the move. If given, it counts as part of the observation.
     An impossible observation raises `ImpossibleObservation`. Under a trace it gives evidence 0
     and an all-zero belief.
     """
-    belief, action, observation = _broadcast(
-        model, belief, model.actions.indices(action), model.observations.indices(observation)
-    )
-    updated, evidence = posterior(model.stated_tables(), belief, action, observation)
+    indices = [model.actions.indices(action), model.observations.indices(observation)]
+    if observed is not None:
+        names, labels = model.structure.require_observed()
+        indices.append(names.indices(observed))
+    belief, action, observation, *seen = _broadcast(model, belief, *indices)
+    sighting = Sighting(labels, *seen) if seen else None
+    updated, evidence = posterior(model.stated_tables(), belief, action, observation, sighting)
     if not is_traced(evidence):
         for at in map(tuple, np.argwhere(np.asarray(evidence) <= 0)[:1].tolist()):
             place = f" (batch entry {list(at)})" if at else ""
-            raise impossible(model.axes, int(action[at]), int(observation[at]), place)
+            reached = int(seen[0][at]) if seen else None
+            raise impossible(model, int(action[at]), int(observation[at]), reached, place)
     return updated, evidence
 
 

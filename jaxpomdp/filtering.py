@@ -7,21 +7,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpomdp.arrays import Array, is_traced
-from jaxpomdp.belief import posterior
+from jaxpomdp.belief import Sighting, posterior
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, Names, Tables, checks
 
 
 def filter(
-    model: Model, actions: Any, observations: Any, *, lengths: Any = None, start: Any = None
+    model: Model,
+    actions: Any,
+    observations: Any,
+    *,
+    observed: Any = None,
+    lengths: Any = None,
+    start: Any = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The belief after each step, [..., T, S], and log P(observations | actions), [...].
 
     Args:
         actions, observations: [..., T], by index or name.
+        observed: [..., T] the observed state after each step, as part of its observation.
         lengths: [...] how many steps of each trajectory are real. The rest may hold any integer;
             they repeat the last belief and add nothing to the log-likelihood.
-        start: [..., S], in place of the model's own.
+        start: [..., S], in place of the model's own. The observed state before the first step
+            enters here: pass the start conditioned on it.
 
     From an impossible observation on, beliefs are all zero and the log-likelihood is -inf.
     Gradients stay finite. Concrete inputs are filtered in float64, traced ones in JAX's precision.
@@ -34,12 +42,18 @@ def filter(
     if first.ndim > 1:
         checks.require_shape("start", first.shape, (*batch, model.num_states), "..., state")
     logs = _indices(model.actions, actions, real), _indices(model.observations, observations, real)
+    sighting = None
+    if observed is not None:
+        (names, labels), observed = model.structure.require_observed(), _log("observed", observed)
+        checks.require_shape("observed", observed.shape, actions.shape, "..., step")
+        sighting = Sighting(labels, _indices(names, observed, real))
     dtype = jnp.result_type(float)
-    if is_traced((model, first, logs, real)):
-        return _filter(model.stated_tables(), first, *logs, real, dtype)
+    if is_traced((model, first, logs, real, sighting)):
+        return _filter(model.stated_tables(), first, *logs, real, sighting, dtype)
     # In float32, a state that a long run of evidence has all but ruled out would be lost for good.
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-        return _filter(model.stated_tables(), np.asarray(first, np.float64), *logs, real, dtype)
+        first = np.asarray(first, np.float64)
+        return _filter(model.stated_tables(), first, *logs, real, sighting, dtype)
 
 
 def _log(name: str, given: Any) -> Array:
@@ -66,25 +80,28 @@ def _indices(names: Names, log: Array, real: Array) -> Array:
     return names.indices(np.where(real, log, 0))
 
 
-@jax.jit(static_argnums=5)
+@jax.jit(static_argnums=6)
 def _filter(
     tables: Tables,
     start: jax.Array,
     actions: jax.Array,
     observations: jax.Array,
     real: jax.Array,
+    sighting: Sighting | None,
     dtype: np.dtype,
 ) -> tuple[jax.Array, jax.Array]:
-    def step(beliefs: jax.Array, logged: list[jax.Array]) -> tuple[jax.Array, tuple]:
-        action, observation, is_real = logged
-        updated, evidence = posterior(tables, beliefs, action, observation)
+    def step(beliefs: jax.Array, logged: tuple) -> tuple[jax.Array, tuple]:
+        action, observation, is_real, seen = logged
+        now = None if sighting is None else sighting._replace(seen=seen)
+        updated, evidence = posterior(tables, beliefs, action, observation, now)
         beliefs = jnp.where(is_real[..., None], updated, beliefs)
         return beliefs, (beliefs.astype(dtype), jnp.where(is_real, evidence, 1))
 
     first = jnp.broadcast_to(
         start.astype(tables.start.dtype), (*actions.shape[:-1], start.shape[-1])
     )
-    by_step = [jnp.moveaxis(log, -1, 0) for log in (actions, observations, real)]
+    logged = actions, observations, real, None if sighting is None else sighting.seen
+    by_step = jax.tree.map(lambda log: jnp.moveaxis(log, -1, 0), logged)
     _, (history, evidence) = jax.lax.scan(step, first, by_step)
     logs = jnp.where(evidence > 0, jnp.log(jnp.where(evidence > 0, evidence, 1)), -jnp.inf)
     return jnp.moveaxis(history, 0, -2), logs.sum(axis=0).astype(dtype)

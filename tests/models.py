@@ -32,12 +32,12 @@ def random_dense(seed, shape=(3, 5, 4), discount=0.8):
     )
 
 
-def build(dense, storage="auto", objective="reward"):
+def build(dense, storage="auto", objective="reward", **structure):
     """The same problem either way: a cost model gets the negated rewards."""
     tables = dense._asdict()
     reward = tables.pop("reward")
     tables[objective] = reward if objective == "reward" else -reward
-    return jp.pomdp(**tables, storage=storage)
+    return jp.pomdp(**tables, storage=storage, **structure)
 
 
 def as_dense(model):
@@ -54,3 +54,61 @@ def cases(draw, discounts=(0.0, 0.5, 0.9)):
     storage = draw(st.sampled_from(["dense", "sparse"]))
     model = build(dense, storage, draw(st.sampled_from(["reward", "cost"])))
     return model, dense, np.random.default_rng(seed + 1)
+
+
+# Observed states of unequal size, in runs or interleaved.
+LABELS = [(0, 0, 0, 1, 1, 2), (2, 0, 1, 0, 3, 1)]
+
+
+def random_observed(seed, labels=LABELS[0], discount=0.8, terminal=False, allowed=False):
+    """The oracles' model, with 3 actions and 2 observations. Action 0 keeps the observed state;
+    the others can lead to two. As in `random_dense`, the zeros do not depend on the seed."""
+    rng, labels = np.random.default_rng(seed), np.array(labels)
+    actions, states, count = 3, len(labels), labels.max() + 1
+    ahead = (labels - labels[:, None]) % count  # [S, S']
+    pattern = np.stack([ahead == 0, ahead <= 1, (ahead == 1) | (labels == 0)])
+    transition = pattern * (0.05 + rng.random(pattern.shape))
+    reward = rng.normal(size=(actions, states)) + rng.choice([-3, 0, 3])
+    mask = np.ones((actions, states), bool)
+    if allowed:  # no action is allowed everywhere, and observed state 0 allows only one
+        mask[0, labels == 0] = mask[2, labels == 0] = mask[1, labels == 1] = False
+    ends = (np.arange(states) == 1) & terminal  # it shares its observed state with others
+    idle = ~mask | ends
+    transition = np.where(idle[..., None], np.eye(states), transition)
+    start = distributions(rng, (states,), zeros=0.2)
+    dense = reference.Dense(
+        transition / transition.sum(axis=-1, keepdims=True),
+        distributions(rng, (actions, states, 2), zeros=0.2),
+        np.where(idle, 0, reward),
+        discount,
+        start,
+    )
+    return reference.Observed(dense, labels, mask, ends)
+
+
+def build_observed(oracle, storage="auto", objective="reward"):
+    """Idle rows are given empty and with a tempting reward, which the model must ignore."""
+    idle = ~oracle.allowed | oracle.terminal
+    dense = oracle.dense._replace(
+        transition=oracle.dense.transition * ~idle[..., None],
+        reward=np.where(idle, 100, oracle.dense.reward),
+    )
+    return build(
+        dense,
+        storage,
+        objective,
+        observed=oracle.observed,
+        allowed=None if oracle.allowed.all() else oracle.allowed,
+        terminal=oracle.terminal if oracle.terminal.any() else None,
+    )
+
+
+@st.composite
+def observed_cases(draw, discounts=(0.0, 0.5, 0.9), allowed=(False, True), terminal=(False, True)):
+    """A model with observed states, the oracles' `Observed`, and a generator for anything else."""
+    seed = draw(st.integers(0, 10_000))
+    choices = (draw(st.sampled_from(values)) for values in (LABELS, discounts, terminal, allowed))
+    oracle = random_observed(seed, *choices)
+    storage = draw(st.sampled_from(["dense", "sparse"]))
+    model = build_observed(oracle, storage, draw(st.sampled_from(["reward", "cost"])))
+    return model, oracle, np.random.default_rng(seed + 1)

@@ -15,7 +15,7 @@ _DIRECT_UP_TO_STATES = 1500  # up to here a dense solve is quick at any discount
 
 class MDPSolution(NamedTuple):
     values: np.ndarray  # [S]
-    q_values: np.ndarray  # [A, S]
+    q_values: np.ndarray  # [A, S]; where an action is not allowed, worse than any that is
     policy: np.ndarray  # [S] the action that is best by q_values
 
 
@@ -59,6 +59,8 @@ def evaluate_policy(model: Model, policy: Any) -> MDPSolution:
     if np.asarray(policy, dtype=object).ndim == 1:
         policy = np.eye(model.num_actions)[model.actions.indices(policy)]
     chances = np.asarray(checks.action_probabilities(policy, model.axes))
+    states, actions = chances.nonzero()
+    model.structure.require_allowed(model.actions, actions, states)
     return _solution(model, _policy_values(model.exact, chances, np.zeros(model.num_states)))
 
 

@@ -165,7 +165,7 @@ class Model:
 
     def sampler(self) -> Sampler:
         """What draws a concrete model's steps. Under a trace, use `Sampler.of`."""
-        return jax.device_put(Sampler.of(jax.device_get(self.stated_tables())))
+        return jax.device_put(Sampler.of_exact(self.exact))
 
     def _on_device(self, lay_out: Callable[["Model"], Tables]) -> Tables:
         if is_traced(self):

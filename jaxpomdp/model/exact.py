@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import scipy.sparse
 
+from jaxpomdp.model.signals import num_colours
 from jaxpomdp.model.sparse import row_range, sharing
 
 _EPSILON = float(np.finfo(np.float64).eps)
@@ -27,7 +28,7 @@ def draw(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 class Exact:
     """Rows sum to 1 and rewards are maximised. `discount` is NaN where the model has none.
 
-    Every "observation" here is a signal, which with a single colour is the same thing.
+    `joint`, `update` and `sample` work on signals, which with a single colour are the observations.
     """
 
     transition: scipy.sparse.csr_array  # [A x S, S'], row a * S + s
@@ -71,6 +72,16 @@ class Exact:
         levels = np.concatenate([np.unique(row) for row in rows])
         shortfalls = np.unique(levels.max() - levels)[1:]
         return float(shortfalls[len(shortfalls) // 10]) if shortfalls.size else 0.0
+
+    @property
+    def num_observations(self) -> int:
+        """Z, where `likelihood` has Z for each colour."""
+        return self.likelihood.shape[1] // num_colours(self.colours)
+
+    def observation_likelihood(self, action: int) -> np.ndarray:
+        """[Z, S'] for the model's own observations."""
+        by_colour = self.likelihood[action].reshape(-1, self.num_observations, len(self.start))
+        return by_colour[0] if len(by_colour) == 1 else by_colour.sum(axis=0)
 
     def push(self, beliefs: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """The next state's distribution: [B, S] and [B] to [B, S']."""

@@ -5,22 +5,54 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
-from jaxpomdp.arrays import Array
-from jaxpomdp.model.sparse import PaddedRows
-from jaxpomdp.model.tables import Tables, dense_rows
+from jaxpomdp.arrays import Array, batches
+from jaxpomdp.model.exact import Exact
+from jaxpomdp.model.sparse import PaddedRows, row_range
+from jaxpomdp.model.tables import SparseMoves, Tables
 
 
-class RowSampler(NamedTuple):
+def _search(
+    cumulative: Array, uniforms: jax.Array, low: Array, width: Array | int, widest: Array | int
+) -> jax.Array:
+    """For each uniform from [0, 1), the first entry from `low` on whose cumulative exceeds it."""
+
+    def halve(_: jax.Array, ends: jax.Array) -> jax.Array:
+        low, high = ends
+        middle = low + ((high - low) >> 1)
+        beyond = cumulative[middle] <= uniforms
+        return jnp.stack([jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)])
+
+    low = jnp.broadcast_to(low, uniforms.shape).astype(jnp.int32)
+    halvings = 32 - jax.lax.clz(jnp.asarray(widest - 1, jnp.int32))
+    return jax.lax.fori_loop(0, halvings, halve, jnp.stack([low, low + width - 1]))[0]
+
+
+class DenseSampler(NamedTuple):
+    cumulative: Array  # [A, S, N] ending at exactly 1
+
+    @classmethod
+    def of(cls, table: Array) -> "DenseSampler":
+        return cls(_cumulative(table))
+
+    def draw(self, uniforms: jax.Array, actions: Array | int, states: Array | int) -> jax.Array:
+        _, size, width = self.cumulative.shape
+        low = jnp.asarray((actions * size + states) * width)
+        return _search(self.cumulative.ravel(), uniforms, low, width, width) - low
+
+
+class SparseSampler(NamedTuple):
     """The distributions of one table, end to end."""
 
     cumulative: Array  # [N] within each row, and ending at exactly 1
     outcome: Array  # [N]
     first: Array  # [A, S] where each row begins
     width: Array  # [A, S]
+    widest: Array  # []
 
     @classmethod
-    def of(cls, rows: PaddedRows) -> "RowSampler":
+    def of(cls, rows: PaddedRows) -> "SparseSampler":
         xp = rows.buckets[0].weights.__array_namespace__()
         widths = np.concatenate([np.full(len(b.columns), b.columns.shape[1]) for b in rows.buckets])
         return cls(
@@ -28,46 +60,65 @@ class RowSampler(NamedTuple):
             xp.concatenate([bucket.columns.ravel() for bucket in rows.buckets]),
             xp.asarray(np.cumsum(widths) - widths, dtype=np.int32)[rows.position],
             xp.asarray(widths, dtype=np.int32)[rows.position],
+            widths.max(),
         )
 
+    @classmethod
+    def of_matrix(cls, matrix: scipy.sparse.csr_array) -> "SparseSampler":
+        """From an [A x S, S'] matrix with no stored zeros."""
+        cumulative = np.empty(matrix.nnz, jnp.result_type(float))
+        for chunk in batches(matrix.shape[0], 16 + matrix.nnz // matrix.shape[0]):
+            rows = row_range(matrix, chunk)
+            sums = rows.data.cumsum()
+            ends = rows.indptr[1:] - 1
+            sums -= np.append(0, sums[ends[:-1]]).repeat(np.diff(rows.indptr))
+            sums[ends] = 1
+            cumulative[matrix.indptr[chunk.start] : matrix.indptr[chunk.stop]] = sums
+        bounds, size = matrix.indptr.astype(np.int32, copy=False), matrix.shape[1]
+        first, width = bounds[:-1].reshape(-1, size), np.diff(bounds).reshape(-1, size)
+        return cls(cumulative, matrix.indices, first, width, width.max())
+
     def draw(self, uniforms: jax.Array, actions: Array | int, states: Array | int) -> jax.Array:
-        """An outcome for each uniform from [0, 1): the first whose cumulative chance exceeds it."""
-
-        def halve(_: jax.Array, ends: jax.Array) -> jax.Array:
-            low, high = ends
-            middle = (low + high) >> 1
-            beyond = self.cumulative[middle] <= uniforms
-            return jnp.stack([jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)])
-
-        low = jnp.broadcast_to(self.first[actions, states], uniforms.shape)
-        ends = jnp.stack([low, low + self.width[actions, states] - 1])
-        halvings = 32 - jax.lax.clz(self.width.max() - 1)
-        return jnp.asarray(self.outcome[jax.lax.fori_loop(0, halvings, halve, ends)[0]])
+        row = self.first[actions, states], self.width[actions, states]
+        return jnp.asarray(self.outcome[_search(self.cumulative, uniforms, *row, self.widest)])
 
 
 def _cumulative(weights: Array) -> Array:
     xp = weights.__array_namespace__()
     # A parallel sum can creep up across zeros, which would make an impossible outcome possible.
-    sums = xp.maximum.accumulate(xp.where(weights > 0, weights.cumsum(axis=1), 0), axis=1)
-    return xp.where(sums < sums[:, -1:], sums / sums[:, -1:], 1)
+    sums = xp.where(weights > 0, weights.cumsum(axis=-1), 0)
+    sums = xp.maximum.accumulate(sums, axis=weights.ndim - 1)
+    return xp.where(sums < sums[..., -1:], sums / sums[..., -1:], 1)
 
 
 class Sampler(NamedTuple):
     """Draws from uniforms that the caller supplies, since a random generator is slow to compile."""
 
-    starts: RowSampler
-    moves: RowSampler
-    observations: RowSampler
+    starts: DenseSampler
+    moves: DenseSampler | SparseSampler
+    observations: DenseSampler
 
     @classmethod
     def of(cls, tables: Tables) -> "Sampler":
-        """Traced tables give a traced sampler; tables in NumPy give one without compiling."""
-        rows = (
-            dense_rows(tables.start[None, None]),
-            tables.moves.rows(),
-            dense_rows(tables.likelihood.swapaxes(1, 2)),
+        """For use under a trace."""
+        moves = tables.moves
+        return cls(
+            DenseSampler.of(tables.start[None, None]),
+            SparseSampler.of(moves.by_state)
+            if isinstance(moves, SparseMoves)
+            else DenseSampler.of(moves.table),
+            DenseSampler.of(tables.likelihood.swapaxes(1, 2)),
         )
-        return cls(*map(RowSampler.of, rows))
+
+    @classmethod
+    def of_exact(cls, exact: Exact) -> "Sampler":
+        """Built on the host, with nothing to compile. It draws observations, not signals."""
+        actions, states = exact.reward.shape
+        seen = np.empty((actions, states, exact.num_observations), jnp.result_type(float))
+        for action in range(actions):
+            seen[action] = _cumulative(exact.observation_likelihood(action).T)
+        starts = DenseSampler.of(exact.start[None, None])
+        return cls(starts, SparseSampler.of_matrix(exact.transition), DenseSampler(seen))
 
     def start(self, uniforms: jax.Array) -> jax.Array:
         """A start state for each of [B] uniforms."""

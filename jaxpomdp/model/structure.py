@@ -48,12 +48,17 @@ class Structure(ComparedByContent):
             raise InputError("observed= was given, and the model has no observed states.")
         return self.observed_states, self.observed
 
-    def refusal(self, actions: Names, action: int, state: int) -> InputError:
-        """The error for an action that a policy may not take in this state."""
-        names, observed = self.require_observed()
-        return InputError(
-            f"{actions.describe(action)} is not allowed in {names.describe(int(observed[state]))}."
-        )
+    def require_allowed(self, actions: Names, chosen: np.ndarray, states: np.ndarray) -> None:
+        """Refuse a policy that may not take these actions in these states, which broadcast."""
+        if self.allowed_in is None:
+            return
+        names, labels = self.require_observed()
+        chosen, places = np.broadcast_arrays(chosen, labels[states])
+        for at in np.flatnonzero(~self.allowed_in[chosen, places])[:1]:
+            action, place = int(chosen.flat[at]), int(places.flat[at])
+            raise InputError(
+                f"{actions.describe(action)} is not allowed in {names.describe(place)}."
+            )
 
 
 def checked_structure(
@@ -153,7 +158,7 @@ def _allowed(
             )
         if table.shape == shapes[0]:
             table = _by_observed_state(table, axes, names, observed, live)
-    is_stuck = ~table.any(axis=0)
+    is_stuck = ~np.asarray(table.any(axis=0))
     for stuck in observed[live[is_stuck[observed[live]]][:1]].tolist():
         raise InputError(f"no action is allowed in {names.describe(stuck)}.")
     return table | is_stuck  # where every state is terminal, no action needs to be listed

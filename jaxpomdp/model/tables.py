@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 
 from jaxpomdp.arrays import Array, contract, pick
-from jaxpomdp.model.sparse import Bucket, PaddedRows, SparseTransition
+from jaxpomdp.model.sparse import PaddedRows, SparseTransition
 
 
 class DenseMoves(NamedTuple):
@@ -17,9 +17,6 @@ class DenseMoves(NamedTuple):
     def pull(self, values: jax.Array) -> jax.Array:
         return contract("...t,ast->...as", values, self.table)
 
-    def rows(self) -> PaddedRows:
-        return dense_rows(self.table)
-
 
 class SparseMoves(NamedTuple):
     by_state: PaddedRows
@@ -30,18 +27,6 @@ class SparseMoves(NamedTuple):
 
     def pull(self, values: jax.Array) -> jax.Array:
         return self.by_state.multiply(values)
-
-    def rows(self) -> PaddedRows:
-        return self.by_state
-
-
-def dense_rows(table: Array) -> PaddedRows:
-    """An [A, S, N] table as one full bucket."""
-    weights = table.reshape(-1, table.shape[-1])
-    xp = table.__array_namespace__()
-    columns = xp.broadcast_to(xp.arange(table.shape[-1], dtype=xp.int32), weights.shape)
-    position = xp.arange(len(weights), dtype=xp.int32).reshape(table.shape[:2])
-    return PaddedRows((Bucket(columns, weights),), position)
 
 
 def lay_out_moves(transition: Array | SparseTransition) -> DenseMoves | SparseMoves:

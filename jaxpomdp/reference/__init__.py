@@ -13,22 +13,34 @@ from jaxpomdp.reference.beliefs import (
     update,
 )
 from jaxpomdp.reference.bounds import blind, fib, mdp_policy_values, qmdp, tib
+from jaxpomdp.reference.observed import (
+    Observed,
+    conditioned_starts,
+    explicit,
+    observed_value,
+    start_value,
+)
 from jaxpomdp.reference.planning import backup, graph_values, optimal_value, pbvi
 
 __all__ = [
     "Dense",
+    "Observed",
     "backup",
     "belief_reward",
     "blind",
+    "conditioned_starts",
+    "explicit",
     "fib",
     "filter",
     "graph_values",
     "mdp_policy_values",
     "observation_probabilities",
+    "observed_value",
     "optimal_value",
     "pbvi",
     "predict",
     "qmdp",
+    "start_value",
     "successors",
     "tib",
     "update",

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpomdp.arrays import Array
-from jaxpomdp.belief import posterior_or_prediction
+from jaxpomdp.belief import Sighting, posterior_or_prediction
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Sampler, Tables
 
@@ -36,12 +36,15 @@ class Links(NamedTuple):
     """A policy graph, followed in constant time a step."""
 
     actions: jax.Array  # [K]
-    successors: jax.Array  # [K, Z]
+    successors: jax.Array  # [K, Z']
+    offsets: jax.Array | None  # [S] signal = offsets[next state] + observation
 
 
 class World(NamedTuple):
     sampler: Sampler
     stops: jax.Array  # [S] bool
+    observed: jax.Array | None  # [S] what the agent sees of each state
+    allowed: jax.Array | None  # [A, S]
 
 
 class Episodes(NamedTuple):
@@ -51,12 +54,13 @@ class Episodes(NamedTuple):
     lengths: Array  # [E]
     surprises: Array  # [E] observations that the belief had ruled out
     misfires: Array  # [E] bool: the policy gave something that is no action
+    forbidden: Array  # [E] an action that was not allowed, which stopped the episode; or -1
 
 
 def _decide(
-    rule: Callable, beliefs: jax.Array, uniforms: jax.Array, count: int
+    rule: Callable, beliefs: jax.Array, uniforms: jax.Array, count: int, allowed: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    """[E] actions, and where the rule's output was invalid."""
+    """[E] actions, and where the rule's output was invalid. `allowed` is [E, A]."""
     expected = f"a policy must return one action index or {count} probabilities"
 
     def decide(belief: jax.Array) -> jax.Array:
@@ -80,6 +84,9 @@ def _decide(
         cumulative = chosen.cumsum(axis=1)
         is_valid = (chosen >= 0).all(axis=1) & (jnp.abs(cumulative[:, -1] - 1) < 5e-3)
         is_past = (cumulative > uniforms[:, None] * cumulative[:, -1:]) & (chosen > 0)
+        if allowed is not None:  # any chance of such an action counts as taking it
+            is_unlawful = (chosen > 0) & ~allowed
+            is_past = jnp.where(is_unlawful.any(axis=1, keepdims=True), is_unlawful, is_past)
         return is_past.argmax(axis=1).astype(jnp.int32), ~is_valid
     if chosen.ndim > 1 or not jnp.issubdtype(chosen.dtype, jnp.integer):
         raise InputError(f"{expected}, not {chosen.dtype} of shape {chosen.shape[1:]}.")
@@ -89,7 +96,7 @@ def _decide(
 @jax.jit(static_argnames="records")
 def advance(
     world: World,
-    assumed: Tables,
+    assumed: Tables | None,  # where beliefs are tracked
     policy: Any,  # Links, or a jax.tree_util.Partial from a belief to an action
     episodes: Episodes,
     uniforms: jax.Array,  # [T, 3, E]
@@ -99,23 +106,33 @@ def advance(
     """The episodes T steps on, and those steps. Rewards are left to the host, in float64."""
 
     def step(before: Episodes, uniforms: jax.Array) -> tuple[Episodes, Steps]:
-        is_live = ~world.stops[before.states] & (before.lengths < limit)
+        is_live = ~world.stops[before.states] & (before.lengths < limit) & (before.forbidden < 0)
         if isinstance(policy, Links):
             actions, misfires = policy.actions[before.nodes], before.misfires
         else:
-            beliefs = jnp.asarray(before.beliefs)
-            actions, misfires = _decide(policy, beliefs, uniforms[2], len(assumed.reward))
+            allowed = None if world.allowed is None else world.allowed[:, before.states].T
+            beliefs, count = jnp.asarray(before.beliefs), len(world.sampler.observations.cumulative)
+            actions, misfires = _decide(policy, beliefs, uniforms[2], count, allowed)
+        misfires, forbidden = before.misfires | (misfires & is_live), before.forbidden
+        if world.allowed is not None:
+            is_unlawful = is_live & ~world.allowed[actions, before.states]
+            is_live, forbidden = is_live & ~is_unlawful, jnp.where(is_unlawful, actions, forbidden)
         states, observations = world.sampler.step(uniforms[:2], jnp.asarray(before.states), actions)
         after = before._replace(
             states=jnp.where(is_live, states, before.states),
             lengths=before.lengths + is_live,
-            misfires=before.misfires | (misfires & is_live),
+            misfires=misfires,
+            forbidden=forbidden,
         )
         if before.nodes is not None:
-            after = after._replace(nodes=policy.successors[before.nodes, observations])
-        if before.beliefs is not None:
+            signals = observations + (0 if policy.offsets is None else policy.offsets[states])
+            after = after._replace(nodes=policy.successors[before.nodes, signals])
+        if assumed is not None:
+            seen = (
+                None if world.observed is None else Sighting(world.observed, world.observed[states])
+            )
             beliefs, surprised = posterior_or_prediction(
-                assumed, jnp.asarray(before.beliefs), actions, observations
+                assumed, jnp.asarray(before.beliefs), actions, observations, seen
             )
             after = after._replace(
                 beliefs=beliefs, surprises=before.surprises + (surprised & is_live)

@@ -1,6 +1,7 @@
 """`simulate`: its settings, the host loop over batches of episodes, and its result."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Set
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxpomdp.arrays import batches, is_traced
+from jaxpomdp.belief import Sighting, given_observed
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Model, require_model
 from jaxpomdp.policy.agent import decision_rule
@@ -53,7 +55,7 @@ def simulate(
         policy: a `PolicyGraph`, whose links are followed; anything with `action(belief)`; or a
             JAX function from an [S] belief to an action index or to [A] probabilities.
         steps: by default the horizon, or enough to leave out a millionth of the discounted weight.
-        stop_at: a state, or several, whose arrival ends an episode.
+        stop_at: a state, or several, whose arrival ends an episode, as a terminal state's does.
         true_model: the world's start, moves, observations, rewards and discount, where they are
             not those of `model`, which the policy's belief goes on assuming.
         trajectories: also return every step.
@@ -68,6 +70,8 @@ def simulate(
         )
     stops = np.zeros(model.num_states, bool)
     stops[model.states.indices(list(stop_at) if isinstance(stop_at, Set) else stop_at)] = True
+    if world.terminal is not None:
+        stops |= world.terminal
     runner = _Runner(model, world, policy, stops, steps, trajectories, _generator(key))
     floats = 4 * _STRETCH + (model.exact.reward.size if runner.tracks_beliefs else 0)
     count = len(list(batches(episodes, floats, 1 << 22)))
@@ -90,6 +94,12 @@ def _require_same_axes(model: Model, world: Model) -> None:
         for name in assumed.positions.keys() & true.positions.keys():
             if assumed.index(name) != true.index(name):
                 raise InputError(f"true_model must list its {true.kind}s in model's order.")
+    if not (
+        model.observed is None
+        or world.observed is None
+        or np.array_equal(model.observed, world.observed)
+    ):
+        raise InputError("true_model must give each state the same observed state as model.")
 
 
 def _generator(key: Any) -> np.random.Generator:
@@ -127,34 +137,69 @@ class _Runner:
     ) -> None:
         self._model, self._true, self._stops = model, world, stops
         self._steps, self._records, self._rng = steps, records, rng
-        self._dtype = np.dtype(model.stated_tables().start.dtype)
-        self._reward = world.sign * world.exact.reward
-        self._world = World(world.sampler(), jax.device_put(stops))
+        self._dtype = np.dtype(jax.numpy.result_type(float))
+        masks = [mask for mask in (model.allowed, world.allowed) if mask is not None]
+        allowed = functools.reduce(np.logical_and, masks) if masks else None
+        self._world = World(world.sampler(), *jax.device_put((stops, model.observed, allowed)))
         rule = decision_rule(model, policy)
-        self._first_node = None
+        self._graph = policy if isinstance(policy, PolicyGraph) else None
+        self._first_nodes: dict[int, int] = {}  # by observed state
         if isinstance(policy, PolicyGraph):
-            self._first_node = int(policy.best(model.exact.start)[1])
-            runnable: Any = Links(
-                *jax.device_put((policy.actions.astype(np.int32), policy.links.astype(np.int32)))
-            )
+            offsets = None if model.colours is None else model.colours * model.num_observations
+            links = policy.actions.astype(np.int32), policy.links.astype(np.int32), offsets
+            runnable: Any = Links(*jax.device_put(links))
         elif isinstance(policy, AlphaVectors):
             runnable = jax.device_put(jax.tree_util.Partial(AlphaVectors.action, policy.rescaled()))
         else:
             # A new function, traced anew: what the rule reads may have changed since the last call.
             runnable = jax.tree_util.Partial(lambda belief: rule(belief))
         self._policy = runnable
-        self.tracks_beliefs = self._first_node is None or records or world is not model
+        self.tracks_beliefs = self._graph is None or records or world is not model
+
+    def _starts(self, states: np.ndarray) -> np.ndarray:
+        """[N, S] what the agent believes on finding itself in each of [N] states."""
+        start, observed = self._model.exact.start, self._model.observed
+        if observed is None:
+            return np.broadcast_to(start, (len(states), len(start)))
+        return given_observed(start, Sighting(observed, observed[states]))
+
+    def _nodes(self, graph: PolicyGraph, states: np.ndarray) -> np.ndarray:
+        """[E] first nodes. Observed states take turns, since each one's start is [S]."""
+        observed = self._model.observed
+        labels = np.zeros_like(states) if observed is None else observed[states]
+        distinct, examples, inverse = np.unique(labels, return_index=True, return_inverse=True)
+        for label, state in zip(distinct.tolist(), states[examples], strict=True):
+            if label not in self._first_nodes:
+                self._first_nodes[label] = int(graph.best(self._starts(state[None])[0])[1])
+        return np.array([self._first_nodes[label] for label in distinct.tolist()], np.int32)[
+            inverse
+        ]
+
+    def _require_lawful(self, episodes: Episodes) -> None:
+        if np.asarray(episodes.misfires).any():
+            raise InputError(
+                f"the policy returned an action outside 0 to {self._model.num_actions - 1}, "
+                "or probabilities that do not sum to 1."
+            )
+        actions, states = np.asarray(episodes.forbidden), np.asarray(episodes.states)
+        for model in self._model, self._true:
+            model.structure.require_allowed(
+                model.actions, actions[actions >= 0], states[actions >= 0]
+            )
 
     def run(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, Trajectories | None]:
         """The returns, lengths, surprises and trajectories of `count` episodes."""
-        exact, tables, zeros = self._true.exact, self._model.stated_tables(), np.zeros(count, np.int32)
+        exact, zeros = self._true.exact, np.zeros(count, np.int32)
+        tables = self._model.stated_tables() if self.tracks_beliefs else None
+        states = self._rng.choice(len(exact.start), count, p=exact.start).astype(np.int32)
         episodes: Any = Episodes(
-            self._rng.choice(len(exact.start), count, p=exact.start).astype(np.int32),
-            None if self._first_node is None else zeros + np.int32(self._first_node),
-            np.tile(tables.start, (count, 1)) if self.tracks_beliefs else None,
-            zeros,
-            zeros,
-            zeros > 0,
+            states,
+            None if self._graph is None else self._nodes(self._graph, states),
+            self._starts(states).astype(self._dtype, order="C") if self.tracks_beliefs else None,
+            lengths=zeros,
+            surprises=zeros,
+            misfires=zeros > 0,
+            forbidden=zeros - 1,
         )
         returns, stretches = np.zeros(count), []
         uniforms = self._uniforms(count)
@@ -164,15 +209,11 @@ class _Runner:
             )
             uniforms = self._uniforms(count)  # drawn while the device works
             episodes, steps = advanced[0], jax.device_get(advanced[1])
-            if np.asarray(episodes.misfires).any():
-                raise InputError(
-                    f"the policy returned an action outside 0 to {len(exact.reward) - 1}, "
-                    "or probabilities that do not sum to 1."
-                )
+            self._require_lawful(episodes)
             times = np.arange(first, first + _STRETCH)
             is_real = times[:, None] < np.asarray(episodes.lengths)
             cells = steps.actions * len(exact.start) + steps.states
-            rewards = self._reward.take(cells, mode="clip") * is_real
+            rewards = exact.reward.take(cells, mode="clip") * (self._true.sign * is_real)
             returns += np.einsum("t,te->e", exact.discount**times, rewards)
             if self._records:
                 stretches.append(
@@ -195,9 +236,7 @@ class _Runner:
         )
 
     def _uniforms(self, count: int) -> np.ndarray:
-        return self._rng.random(
-            (_STRETCH, 2 if self._first_node is not None else 3, count), self._dtype
-        )
+        return self._rng.random((_STRETCH, 3 if self._graph is None else 2, count), self._dtype)
 
     def _joined(self, stretches: list, lengths: np.ndarray) -> Trajectories:
         joined = jax.tree.map(

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxpomdp.belief import posterior_or_prediction
+from jaxpomdp.belief import Sighting, given_observed, posterior_or_prediction
 from jaxpomdp.errors import require_count
 from jaxpomdp.model import Model, Sampler, Tables
 
@@ -11,27 +11,63 @@ from jaxpomdp.model import Model, Sampler, Tables
 def sample_beliefs(key: jax.Array | int, model: Model, count: int, *, steps: int = 32) -> jax.Array:
     """[count, S] reachable beliefs: the start, then those of random episodes of `steps` steps.
 
+    With observed states, each belief lies inside one, and up to half are the start conditioned on
+    its likeliest ones. Episodes take allowed actions, and start again after a terminal state.
+
     Pure. `key` may be a seed; `count` and `steps` are static.
     """
     key = jax.random.key(key) if isinstance(key, int) else key
-    return _sample(
-        key, model.stated_tables(), require_count("count", count), require_count("steps", steps)
-    )
+    sizes = require_count("count", count), require_count("steps", steps)
+    declared = model.observed, model.allowed, model.terminal
+    return _sample(key, model.stated_tables(), *declared, len(model.observed_states or ()), *sizes)
 
 
-@jax.jit(static_argnums=(2, 3))
-def _sample(key: jax.Array, tables: Tables, count: int, steps: int) -> jax.Array:
+@jax.jit(static_argnums=(5, 6, 7))
+def _sample(
+    key: jax.Array,
+    tables: Tables,
+    observed: jax.Array | None,  # [S]
+    allowed: jax.Array | None,  # [A, S]
+    terminal: jax.Array | None,  # [S]
+    num_observed: int,
+    count: int,
+    steps: int,
+) -> jax.Array:
     sampler = Sampler.of(jax.lax.stop_gradient(tables))
 
+    def sighting(states: jax.Array) -> Sighting | None:
+        return None if observed is None else Sighting(observed, observed[states])
+
+    def begin(uniforms: jax.Array) -> tuple[jax.Array, jax.Array]:
+        states = sampler.start(uniforms)
+        starts = jnp.broadcast_to(tables.start, (len(states), len(tables.start)))
+        return given_observed(starts, sighting(states)), states
+
+    def choose(uniforms: jax.Array, states: jax.Array) -> jax.Array:
+        if allowed is None:
+            return (uniforms * len(tables.reward)).astype(jnp.int32)
+        ranks = allowed[:, states].cumsum(axis=0)  # [A, E]
+        return (ranks > uniforms * ranks[-1]).argmax(axis=0).astype(jnp.int32)
+
     def step(carry: tuple, uniforms: jax.Array) -> tuple[tuple, jax.Array]:
-        beliefs, states = carry
-        actions = (uniforms[2] * len(tables.reward)).astype(jnp.int32)
-        states, observations = sampler.step(uniforms[:2], states, actions)
-        beliefs, _ = posterior_or_prediction(tables, beliefs, actions, observations)
+        beliefs, before = carry
+        actions = choose(uniforms[2], before)
+        states, observations = sampler.step(uniforms[:2], before, actions)
+        beliefs, _ = posterior_or_prediction(
+            tables, beliefs, actions, observations, sighting(states)
+        )
+        if terminal is not None:
+            starts, firsts = begin(uniforms[0])
+            beliefs = jnp.where(terminal[before, None], starts, beliefs)
+            states = jnp.where(terminal[before], firsts, states)
         return (beliefs, states), beliefs
 
-    episodes = -(-count // steps)
-    uniforms = jax.random.uniform(key, (steps + 1, 3, episodes))
-    starts = jnp.broadcast_to(tables.start, (episodes, len(tables.start)))
-    _, beliefs = jax.lax.scan(step, (starts, sampler.start(uniforms[0, 0])), uniforms[1:])
-    return jnp.concatenate([starts[:1], beliefs.reshape(-1, starts.shape[1])[: count - 1]])
+    uniforms = jax.random.uniform(key, (steps + 1, 3, -(-count // steps)))
+    _, walked = jax.lax.scan(step, begin(uniforms[0, 0]), uniforms[1:])
+    walked, starts = walked.reshape(-1, len(tables.start)), tables.start[None]
+    if observed is not None:
+        chances = jax.ops.segment_sum(tables.start, observed, num_observed)
+        chances, likeliest = jax.lax.top_k(chances, min(num_observed, max(1, count // 2)))
+        starts = given_observed(starts, Sighting(observed, likeliest))
+        starts = jnp.where(chances[:, None] > 0, starts, walked[-len(starts) :])
+    return jnp.concatenate([starts, walked[: count - len(starts)]])
