@@ -5,14 +5,15 @@ import os
 from jaxpomdp import domains
 from jaxpomdp.errors import InputError, file_error
 from jaxpomdp.formats.pomdp import read_pomdp
-from jaxpomdp.formats.text import read_text
+from jaxpomdp.formats.pomdpx import is_xml, read_pomdpx
+from jaxpomdp.formats.text import decoded, read_bytes
 from jaxpomdp.model import Model
 
 
 def load(
     source: str | os.PathLike[str], *, discount: float | None = None, discounted: bool = False
 ) -> Model:
-    """The model in a .pomdp file, gzipped or not, or a built-in such as "tiger" or "maze:15".
+    """The model in a .pomdp or POMDPX file, gzipped or not, or a built-in such as "maze:15".
 
     Args:
         source: a path or a built-in. A file wins over a built-in of the same name.
@@ -31,7 +32,10 @@ def load(
             raise file_error(
                 name or "''", f"no such file or built-in; the built-ins are {domains.usage()}."
             )
-        return read_pomdp(read_text(name), name, discount=discount, discounted=discounted)
+        data = read_bytes(name)
+        if is_xml(data):
+            return read_pomdpx(data, name, discount=discount, discounted=discounted)
+        return read_pomdp(decoded(data), name, discount=discount, discounted=discounted)
     except MemoryError:
         raise file_error(name, "the model does not fit in memory.") from None
 

@@ -194,7 +194,6 @@ def test_bad_file(old, new, line, message):
         ("", "m.pomdp: ", "empty"),
         ("# nothing\n\n", "m.pomdp: ", "empty"),
         ("\x7fELF\0\0", "m.pomdp: ", "binary"),
-        ('<?xml version="1.0"?><pomdpx/>', "m.pomdp:1: ", "POMDPX is not read"),
         ("states: 200000 actions: 1", "m.pomdp:1: ", "observation table would hold"),
         (
             "states: 200000 actions: 1 observations: 1\nT: * uniform\nO: * uniform",

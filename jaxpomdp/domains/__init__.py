@@ -6,11 +6,23 @@ from typing import NamedTuple
 
 from jaxpomdp.domains.mazes import maze, random_maze
 from jaxpomdp.domains.random_models import random_pomdp
+from jaxpomdp.domains.rock_sample import rocksample
+from jaxpomdp.domains.tag_game import tag
 from jaxpomdp.domains.tigers import tiger
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model
 
-__all__ = ["build", "is_built_in", "maze", "random_maze", "random_pomdp", "tiger", "usage"]
+__all__ = [
+    "build",
+    "is_built_in",
+    "maze",
+    "random_maze",
+    "random_pomdp",
+    "rocksample",
+    "tag",
+    "tiger",
+    "usage",
+]
 
 
 class _BuiltIn(NamedTuple):
@@ -22,6 +34,8 @@ _BUILT_INS = {
     "tiger": _BuiltIn("tiger", {0: tiger}),
     "maze": _BuiltIn("maze[:N[,SEED]]", {0: maze, 1: random_maze, 2: random_maze}),
     "random": _BuiltIn("random[:S,A,Z[,SEED]]", dict.fromkeys((0, 3, 4), random_pomdp)),
+    "rocksample": _BuiltIn("rocksample:N,K[,SEED]", dict.fromkeys((2, 3), rocksample)),
+    "tag": _BuiltIn("tag", {0: tag}),
 }
 _WHOLE_NUMBER = re.compile(r"\s*-?[0-9]{1,18}\s*")
 

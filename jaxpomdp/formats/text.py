@@ -23,8 +23,8 @@ def quoted(text: str) -> str:
     return repr(shortened(text))
 
 
-def read_text(path: str) -> str:
-    """A UTF-8 file, gzipped or not. Other bytes become escapes, so distinct names stay distinct."""
+def read_bytes(path: str) -> bytes:
+    """The content of a file, gzipped or not."""
     data = bytearray()
     with _explaining_failure(path), open(path, "rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP_MAGIC) else file
@@ -32,6 +32,11 @@ def read_text(path: str) -> str:
             data += piece
             if len(data) > MAX_BYTES:
                 raise file_error(path, f"the text is longer than the limit of {MAX_BYTES:,} bytes.")
+    return bytes(data)
+
+
+def decoded(data: bytes) -> str:
+    """UTF-8. Other bytes become escapes, so distinct names stay distinct."""
     return data.decode("utf-8-sig", errors="backslashreplace")
 
 

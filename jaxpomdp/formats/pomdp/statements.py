@@ -28,8 +28,6 @@ def split_statements(tokens: Tokens) -> dict[str, Statements]:
     """The statements under each keyword. `start include` and `start exclude` count as `start`."""
     if not len(tokens):
         raise tokens.error(None, "the file is empty, or holds only comments.")
-    if tokens[0].startswith("<"):
-        raise tokens.error(0, "this is XML; POMDPX is not read, only the .pomdp format.")
     colons = tokens.find(":")
     gaps = np.diff(colons, prepend=-3)
     for position in colons[(gaps == 1) | (colons == 0) | (colons == len(tokens) - 1)][:1]:

@@ -1,0 +1,92 @@
+"""RockSample (Smith and Simmons, 2004): a rover decides which rocks are worth sampling."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxpomdp.errors import require_count
+from jaxpomdp.model import Model
+from jaxpomdp.model.factored.functions import State, factored
+from jaxpomdp.model.limits import check_sizes
+
+_MOVES = {"north": (0, 1), "east": (1, 0), "south": (0, -1), "west": (-1, 0)}
+_PRIZE, _PENALTY = 10, 100
+_MAX_ROCKS = 10_000  # so that 2 ** rocks can be worked out, for the message that refuses it
+_HALF_DISTANCE = 20.0  # over which a check's edge over a guess halves
+_HALF_DISTANCES = {(4, 4): math.log(2), (5, 5): 4.0}
+# fmt: off
+_LAYOUTS = {
+    (4, 4): [(3, 1), (2, 1), (1, 3), (1, 0)],
+    (5, 5): [(2, 4), (0, 4), (3, 3), (2, 2), (4, 1)],
+    (5, 7): [(1, 0), (2, 1), (1, 2), (2, 2), (4, 2), (0, 3), (3, 4)],
+    (7, 8): [(2, 0), (0, 1), (3, 1), (6, 3), (2, 4), (3, 4), (5, 5), (1, 6)],
+    (10, 10): [(0, 3), (0, 7), (1, 8), (3, 3), (3, 8), (4, 3), (5, 8), (6, 1), (9, 3), (9, 9)],
+    (11, 11): [(0, 3), (0, 7), (1, 8), (2, 4), (3, 3), (3, 8), (4, 3), (5, 8), (6, 1), (9, 3),
+               (9, 9)],
+}
+# fmt: on
+
+
+def rocksample(size: int, rocks: int, seed: int | None = None, *, discount: float = 0.95) -> Model:
+    """A `size` x `size` grid. Without a seed, the usual sizes have their published layouts.
+
+    The observed variable `robot` is x * size + y, or size * size once the episode has ended.
+    """
+    size = require_count("the grid's size", size)
+    rocks = require_count("the number of rocks", rocks, most=min(size * size, _MAX_ROCKS))
+    gone = size * size
+    check_sizes((gone + 1) * 2**rocks, len(_MOVES) + rocks + 1, 2)
+    cells = _rock_cells(size, rocks, seed)
+    names = [f"rock{rock}" for rock in range(rocks)]
+    checks = {f"check{rock}": rock for rock in range(rocks)}
+    half_distance = _HALF_DISTANCES.get((size, rocks), _HALF_DISTANCE)
+
+    def destination(state: State, action: str) -> np.ndarray:
+        if action == "sample":
+            return np.where(np.isin(state.robot, cells), state.robot, gone)
+        east, north = _MOVES.get(action, (0, 0))
+        x, y = state.robot // size + east, state.robot % size + north
+        return np.where((x >= 0) & (x < size) & (y >= 0) & (y < size), x * size + y, gone)
+
+    def transition(state: State, action: str) -> dict[str, np.ndarray]:
+        changes = {"robot": destination(state, action)}
+        for name, cell in zip(names, cells, strict=True) if action == "sample" else ():
+            changes[name] = np.where(state.robot == cell, "bad", state[name])
+        return changes
+
+    def observation(state: State, action: str) -> Any:
+        if action not in checks:
+            return "good"
+        x, y = divmod(cells[checks[action]], size)
+        distance = np.hypot(state.robot // size - x, state.robot % size - y)
+        right = (1 + 2 ** (-distance / half_distance)) / 2
+        good = np.where(state[names[checks[action]]] == "good", right, 1 - right)
+        good = np.where(state.robot == gone, 1, good)
+        return {"good": good, "bad": 1 - good}
+
+    def reward(state: State, action: str) -> np.ndarray:
+        paid = (destination(state, action) == gone) * (_PRIZE if action == "east" else -_PENALTY)
+        for name, cell in zip(names, cells, strict=True) if action == "sample" else ():
+            paid = paid + (state.robot == cell) * np.where(state[name] == "good", _PRIZE, -_PRIZE)
+        return paid
+
+    return factored(
+        states={"robot": gone + 1, **dict.fromkeys(names, ("bad", "good"))},
+        observed="robot",
+        actions=[*_MOVES, *checks, "sample"],
+        observations=["good", "bad"],
+        transition=transition,
+        observation=observation,
+        reward=reward,
+        terminal=lambda state: state.robot == gone,
+        start={"robot": size // 2},
+        discount=discount,
+    )
+
+
+def _rock_cells(size: int, rocks: int, seed: int | None) -> list[int]:
+    if seed is None and (size, rocks) in _LAYOUTS:
+        return [x * size + y for x, y in _LAYOUTS[size, rocks]]
+    rng = np.random.default_rng(0 if seed is None else require_count("seed", seed, least=0))
+    return sorted(rng.choice(size * size, rocks, replace=False).tolist())

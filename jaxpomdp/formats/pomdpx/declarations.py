@@ -1,0 +1,136 @@
+"""The variables that a file declares."""
+
+import dataclasses
+import enum
+import functools
+from collections import Counter
+from xml.etree.ElementTree import Element
+
+from jaxpomdp.errors import InputError
+from jaxpomdp.formats.pomdp.tokens import is_integer
+from jaxpomdp.formats.pomdpx.document import Document
+from jaxpomdp.formats.text import quoted, shortened
+from jaxpomdp.model.factored.flatten import Spaces
+from jaxpomdp.model.factored.space import MAX_LABELS, Space, Variable, observed_first
+from jaxpomdp.model.names import Names
+
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+
+
+class Role(enum.Enum):
+    ACTION = "an action variable"
+    BEFORE = "a vnamePrev"
+    AFTER = "a vnameCurr"
+    OBSERVATION = "an observation variable"
+    REWARD = "a reward variable"
+
+
+_ROLES = {
+    "StateVar": {"vnamePrev": Role.BEFORE, "vnameCurr": Role.AFTER},
+    "ActionVar": {"vname": Role.ACTION},
+    "ObsVar": {"vname": Role.OBSERVATION},
+    "RewardVar": {"vname": Role.REWARD},
+}
+_COUNTED_PREFIXES = {"StateVar": "s", "ActionVar": "a", "ObsVar": "o"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Symbol:
+    """One name in the file. A state variable has two, and is itself called by its vnamePrev."""
+
+    name: str
+    role: Role
+    variable: Variable
+    element: Element
+
+    def __len__(self) -> int:
+        return len(self.variable)
+
+    @functools.cached_property
+    def _named(self) -> dict[str, int]:
+        values = self.variable.values
+        return {} if isinstance(values, range) else {word: at for at, word in enumerate(values)}
+
+    @functools.cached_property
+    def _takes_indices(self) -> bool:
+        return not any(map(is_integer, self._named))
+
+    def position(self, word: str) -> int:
+        """For a value's name, or for its index where that cannot be taken for a name."""
+        if word in self._named:
+            return self._named[word]
+        digits = word if self._named else word.removeprefix(_COUNTED_PREFIXES[self.element.tag])
+        if self._takes_indices and is_integer(digits) and int(digits) < len(self):
+            return int(digits)
+        raise InputError(Variable(shortened(self.name), self.variable.values).lacks(quoted(word)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Declarations:
+    symbols: dict[str, Symbol]
+    spaces: Spaces
+
+    def find(self, name: str) -> Symbol:
+        if name not in self.symbols:
+            Names("variable", len(self.symbols), tuple(self.symbols)).index(shortened(name))
+        return self.symbols[name]
+
+    def with_role(self, role: Role) -> list[Symbol]:
+        return [symbol for symbol in self.symbols.values() if symbol.role is role]
+
+
+def read_declarations(document: Document) -> Declarations:
+    section = document.one(document.root, "Variable")
+    symbols: dict[str, Symbol] = {}
+    declared: dict[str, list[Variable]] = {tag: [] for tag in _ROLES}
+    observed = []
+    for element in document.children(section, *_ROLES):
+        roles = _ROLES[element.tag]
+        names = [document.attribute(element, attribute) for attribute in roles]
+        variable = Variable(names[0], _values(document, element))
+        declared[element.tag].append(variable)
+        for name, role in zip(names, roles.values(), strict=True):
+            if name in symbols:
+                raise document.error(element, f"the variable name {quoted(name)} repeats.")
+            symbols[name] = Symbol(name, role, variable, element)
+        if element.tag == "StateVar" and _is_observed(document, element):
+            observed.append(variable.name)
+    for tag in "StateVar", "ActionVar":
+        if not declared[tag]:
+            raise document.error(section, f"<{tag}> is missing.")
+    spaces = Spaces(
+        *observed_first(declared["StateVar"], observed),
+        Space(declared["ActionVar"]),
+        Space(declared["ObsVar"]),
+    )
+    with document.blaming(section):
+        spaces.check_sizes()
+    return Declarations(symbols, spaces)
+
+
+def _is_observed(document: Document, element: Element) -> bool:
+    document.require_attributes(element, [*_ROLES["StateVar"], "fullyObs"])
+    word = element.get("fullyObs", "false").strip()
+    if word.lower() not in _TRUTH:
+        raise document.error(element, f"fullyObs must be 'true' or 'false', not {quoted(word)}.")
+    return _TRUTH[word.lower()]
+
+
+def _values(document: Document, declaration: Element) -> tuple[str, ...] | range:
+    if declaration.tag == "RewardVar":
+        return ()
+    document.children(declaration, "ValueEnum", "NumValues")
+    element = document.one(declaration, "ValueEnum", "NumValues")
+    if element.tag == "NumValues":
+        word = document.word(element)
+        if not is_integer(word) or int(word) < 1:
+            raise document.error(element, f"{quoted(word)} is not a whole number of at least 1.")
+        prefix, indices = _COUNTED_PREFIXES[declaration.tag], range(int(word))
+        return indices if len(indices) > MAX_LABELS else tuple(f"{prefix}{at}" for at in indices)
+    values = tuple(document.words(element))
+    for value, count in Counter(values).items():
+        if count > 1:
+            raise document.error(element, f"the value {quoted(value)} repeats.")
+        if value in ("*", "-"):
+            raise document.error(element, f"{value!r} is a wildcard, so it cannot name a value.")
+    return values

@@ -1,0 +1,160 @@
+"""The XML tree of a file, and errors that say where in it they are."""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator, Sequence
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
+
+import numpy as np
+
+from jaxpomdp.errors import InputError, file_error, printable
+from jaxpomdp.formats.text import quoted, shortened
+from jaxpomdp.model.checks import MAX_MAGNITUDE
+
+_OPENS_WITH_TAG = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*<")  # past any byte-order mark
+_LEADING_SPACE = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]+(?=<)")
+_UNDOCUMENTED = ("TerminalStateRewardVar", "TerminalStateRewardFunction")
+
+
+def is_xml(data: bytes) -> bool:
+    return bool(_OPENS_WITH_TAG.match(data))
+
+
+def words(element: Element) -> list[str]:
+    return (element.text or "").split()
+
+
+class _PlacedError(InputError):
+    """Already says where it is."""
+
+
+class Document:
+    """Lines are counted only when an error needs one."""
+
+    def __init__(self, data: bytes, path: str) -> None:
+        self.path = path
+        space = _LEADING_SPACE.match(data)  # XML allows none before its declaration
+        self._data = data[space.end() :] if space else data
+        self._skipped_lines = len((space[0] + b"<").splitlines()) - 1 if space else 0
+        builder, parser = TreeBuilder(), expat.ParserCreate()
+        parser.buffer_text = True
+        parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
+        parser.CharacterDataHandler = builder.data
+        self._parse(parser)
+        self.root = builder.close()
+
+    def _parse(self, parser: expat.XMLParserType) -> None:
+        def refuse(fault: str) -> InputError:
+            return file_error(self.path, fault, parser.CurrentLineNumber + self._skipped_lines)
+
+        def refuse_doctype(*_: object) -> None:
+            raise refuse("a <!DOCTYPE> can declare entities, which are never expanded; remove it.")
+
+        parser.StartDoctypeDeclHandler = refuse_doctype
+        try:
+            parser.Parse(self._data, True)
+        except InputError:
+            raise
+        except expat.ExpatError as error:
+            fault = f"{expat.ErrorString(error.code)}, at column {error.offset + 1}"
+            raise refuse(f"the XML cannot be read: {fault}.") from None
+        except (LookupError, ValueError) as error:
+            raise refuse(f"the declared encoding cannot be read ({error}); use UTF-8.") from None
+
+    def error(self, element: Element, message: object) -> InputError:
+        """Names the element, and the variable that it belongs to."""
+        lines, parser = [], expat.ParserCreate()
+        parser.StartElementHandler = lambda *_: lines.append(parser.CurrentLineNumber)
+        self._parse(parser)
+        line = lines[list(self.root.iter()).index(element)] + self._skipped_lines
+        place = f"<{printable(shortened(element.tag))}>{self._owner(element)}"
+        return _PlacedError(*file_error(self.path, f"{place}: {message}", line).args)
+
+    def _owner(self, element: Element) -> str:
+        for owner in self.root.iterfind("*/*"):
+            name = owner.findtext("Var") or owner.get("vname") or owner.get("vnamePrev")
+            if name and element in owner.iter():
+                return f" of {quoted(' '.join(name.split()))}"
+        return ""
+
+    @contextlib.contextmanager
+    def blaming(self, element: Element) -> Iterator[None]:
+        try:
+            yield
+        except _PlacedError:
+            raise
+        except InputError as error:
+            raise self.error(element, error) from None
+
+    def children(self, parent: Element, *tags: str) -> list[Element]:
+        """All of them, provided that each has one of `tags`."""
+        for child in parent:
+            if child.tag in _UNDOCUMENTED:
+                raise self.error(child, "this undocumented extension is not supported.")
+            if child.tag not in tags:
+                raise self.error(child, f"<{parent.tag}> holds only {_listed(tags) or 'text'}.")
+        return list(parent)
+
+    def optional(self, parent: Element, *tags: str) -> Element | None:
+        found = [child for child in parent if child.tag in tags]
+        for repeat in found[1:2]:
+            raise self.error(repeat, f"<{parent.tag}> takes only one {_listed(tags)}.")
+        return found[0] if found else None
+
+    def one(self, parent: Element, *tags: str) -> Element:
+        child = self.optional(parent, *tags)
+        if child is None:
+            raise self.error(parent, f"{_listed(tags)} is missing.")
+        return child
+
+    def words(self, element: Element) -> list[str]:
+        """The one or more words of an element that holds nothing else."""
+        self.children(element)
+        if not words(element):
+            raise self.error(element, "it is empty.")
+        return words(element)
+
+    def word(self, element: Element) -> str:
+        word, *extra = self.words(element)
+        if extra:
+            raise self.error(element, f"it takes one value, but {quoted(extra[0])} follows.")
+        return word
+
+    def attribute(self, element: Element, name: str) -> str:
+        value = element.get(name, "").strip()
+        if not value:
+            raise self.error(element, f"the attribute {name} is missing.")
+        return value
+
+    def require_attributes(self, element: Element, known: Collection[str]) -> None:
+        """For elements with an optional attribute, where a misspelling would go unnoticed."""
+        for name in element.attrib:
+            if name not in known:
+                message = f"unknown attribute {quoted(name)}; choose from {', '.join(known)}."
+                raise self.error(element, message)
+
+    def numbers(
+        self, elements: Sequence[Element], texts: Sequence[Sequence[str]], probabilities: bool
+    ) -> np.ndarray:
+        """The numbers of all `elements` in one array; `texts` has the words of each."""
+        flat = [word for text in texts for word in text]
+        parsed = {word: _number(word) for word in set(flat)}
+        numbers = np.fromiter(map(parsed.__getitem__, flat), float, len(flat))
+        least = 0 if probabilities else -MAX_MAGNITUDE
+        for at in np.flatnonzero(~((least <= numbers) & (numbers <= MAX_MAGNITUDE)))[:1]:
+            element = elements[np.cumsum(list(map(len, texts))).searchsorted(at, side="right")]
+            wanted = "probability" if probabilities else f"number of size at most {MAX_MAGNITUDE:g}"
+            raise self.error(element, f"{quoted(flat[at])} is not a {wanted}.")
+        return numbers
+
+
+def _number(word: str) -> float:
+    try:
+        return float(word)
+    except ValueError:
+        return np.nan
+
+
+def _listed(tags: Sequence[str]) -> str:
+    return " or ".join(f"<{tag}>" for tag in tags)

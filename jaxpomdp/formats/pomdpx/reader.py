@@ -1,0 +1,143 @@
+"""From the bytes of a POMDPX file to a model."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jaxpomdp.errors import InputError, RowError, printable
+from jaxpomdp.formats.pomdpx import functions
+from jaxpomdp.formats.pomdpx.declarations import Role, Symbol, read_declarations
+from jaxpomdp.formats.pomdpx.document import Document
+from jaxpomdp.formats.pomdpx.functions import Function, in_stages
+from jaxpomdp.formats.pomdpx.rules import Cells, Rules
+from jaxpomdp.formats.text import quoted
+from jaxpomdp.model import Model, checks
+from jaxpomdp.model.factored.flatten import Outcomes, flatten, start_belief
+from jaxpomdp.model.factored.space import Points, Space
+from jaxpomdp.model.factored.steps import Choice, Step, normalise
+
+
+def read_pomdpx(
+    data: bytes, path: str = "<text>", *, discount: float | None = None, discounted: bool = False
+) -> Model:
+    """The model in `data`. `path` is for messages; the keywords are those of `jaxpomdp.load`."""
+    checks.discount(discount)
+    document = Document(data, path)
+    root = document.root
+    if root.tag.lower() != "pomdpx":
+        raise document.error(root, "this XML is not POMDPX, whose root is <pomdpx>.")
+    sections = [section.tag for section in functions.SECTIONS]
+    document.children(root, "Description", "Discount", "Variable", *sections)
+
+    discount_source, declared = root, document.optional(root, "Discount")
+    if declared is not None:
+        (number,) = document.numbers([declared], [[document.word(declared)]], probabilities=False)
+        with document.blaming(declared):
+            checks.discount(number)
+        if discount is None:
+            discount, discount_source = float(number), declared
+
+    network = _Network(document)
+    with document.blaming(root):
+        model = flatten(network, "reward", start=network.start(), discount=discount)
+    if discounted:
+        with document.blaming(discount_source):
+            model.require_discounted()
+    return model
+
+
+class _Network:
+    """A file's functions, as the description that `flatten` takes."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._declarations = read_declarations(document)
+        self.spaces = self._declarations.spaces
+        self.grid = self.spaces.states.grid()
+        self._moves = in_stages(document, self._section(functions.TRANSITION))
+        self._sights = self._section(functions.OBSERVATION)
+        self._rewards = self._section(functions.REWARD)
+
+    def _section(self, section: functions.Section) -> list[Function]:
+        return functions.read_section(self._document, self._declarations, section)
+
+    def start(self) -> np.ndarray | None:
+        is_absent = self._document.root.find(functions.START.tag) is None
+        if is_absent and len(self.spaces.observed) == len(self.spaces.states):
+            return None
+        stages = in_stages(self._document, self._section(functions.START))
+        return start_belief(self._step(stages, self.spaces.states.at([0]), {}, Role.BEFORE))
+
+    def steps(self, action: int) -> list[Step]:
+        return [self._step(self._moves, self.grid, self._action(action), Role.AFTER)]
+
+    def sights(self, action: int) -> list[Choice]:
+        taken, points = self._action(action), {Role.AFTER: self.grid}
+        return [self._choice(function, taken, points) for function in self._sights]
+
+    def payment(self, action: int, outcomes: Outcomes) -> np.ndarray:
+        total = np.zeros(())
+        for function in self._rewards:
+            rules = function.rules.given(self._action(action))
+            roles = {symbol.role for symbol in rules.mentioned()}
+            if roles <= {Role.BEFORE}:
+                total = total + _paid(rules, self.grid)
+            else:
+                mean = outcomes.mean(functools.partial(_paid, rules), Role.OBSERVATION in roles)
+                total = total + mean.reshape(self.grid.flat.shape)
+        return total
+
+    def _action(self, action: int) -> Cells:
+        taken = {Role.ACTION: self.spaces.actions.at(action)}
+        return _cells(self._declarations.with_role(Role.ACTION), taken)
+
+    def _step(
+        self, stages: Sequence[Sequence[Function]], sources: Points, action: Cells, sets: Role
+    ) -> Step:
+        first, *later = stages
+        points = {Role.BEFORE: sources}
+        step = Step.staying(sources).choosing(self._choice(f, action, points) for f in first)
+        for stage in later:
+            step = step.listed()
+            points = {Role.BEFORE: step.sources, sets: step.targets()}
+            step = step.choosing(self._choice(f, action, points) for f in stage)
+        return step
+
+    def _choice(self, function: Function, action: Cells, points: Mapping[Role, Points]) -> Choice:
+        rules = function.rules.given(action)
+        parents = _cells([s for s in rules.mentioned() if s not in function.sets], points)
+        shape = np.broadcast_shapes(*(positions.shape for positions in parents.values()))
+        with self._document.blaming(function.element):
+            table = rules.rows(parents, function.sets)
+        try:
+            normalise(table)
+        except RowError as error:
+            row = {s: np.broadcast_to(at, shape).flat[error.index[0]] for s, at in parents.items()}
+            raise self._bad_row(function, rules, action, row, error) from None
+        over = Space(symbol.variable for symbol in function.sets)
+        return Choice(over, np.arange(table.shape[0]).reshape(shape), table)
+
+    def _bad_row(
+        self, function: Function, rules: Rules, action: Cells, row: Cells, error: RowError
+    ) -> InputError:
+        given = [
+            f"{printable(symbol.name)}={quoted(str(symbol.variable.values[position]))}"
+            for symbol, position in {**action, **row}.items()
+            if symbol in function.parents
+        ]
+        subject = f"the distribution for {', '.join(given)}" if given else "the distribution"
+        source = rules.last_to_touch(row)
+        if source is None:
+            return self._document.error(function.element, f"{subject} is missing.")
+        return self._document.error(source, f"{subject}{error}")
+
+
+def _cells(symbols: Sequence[Symbol], points: Mapping[Role, Points]) -> Cells:
+    return {symbol: points[symbol.role][symbol.variable.name] for symbol in symbols}
+
+
+def _paid(rules: Rules, *points: Points) -> np.ndarray:
+    """A reward at states, and perhaps at next states and observations."""
+    by_role = dict(zip((Role.BEFORE, Role.AFTER, Role.OBSERVATION), points, strict=False))
+    return rules.numbers(_cells(rules.mentioned(), by_role))

@@ -1,0 +1,265 @@
+"""`factored`: a model from vectorised functions of named state variables."""
+
+import dataclasses
+import inspect
+import numbers
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import scipy.sparse
+
+from jaxpomdp.errors import InputError, require_count, require_type
+from jaxpomdp.model import checks
+from jaxpomdp.model.core import Model, Objective
+from jaxpomdp.model.factored.flatten import Outcomes, Spaces, flatten, start_belief
+from jaxpomdp.model.factored.results import Reading
+from jaxpomdp.model.factored.space import Points, Space, Variable, observed_first
+from jaxpomdp.model.factored.steps import Choice, Step
+
+Values: TypeAlias = int | Iterable[Any]  # a count, for 0 to count - 1, or the values themselves
+Function: TypeAlias = Callable[..., Any]
+_EVERYWHERE = np.ones((), bool)
+
+
+class State:
+    """Many states at once: `state.x` or `state["x"]` is an array of the variable's values."""
+
+    def __init__(self, points: Points) -> None:
+        self.__points = points
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.__points.space.require(name).array[self.__points[name]]
+
+    def __getattr__(self, name: str) -> np.ndarray:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+
+def factored(
+    *,
+    states: Mapping[str, Values],
+    actions: Values,
+    transition: Function,
+    observations: Values | Mapping[str, Values] | None = None,
+    observation: Function | None = None,
+    reward: Function | None = None,
+    cost: Function | None = None,
+    discount: float | None = None,
+    start: Mapping[str, Any] | Function | None = None,
+    observed: str | Sequence[str] = (),
+    terminal: Function | None = None,
+    allowed: Function | None = None,
+    horizon: int | None = None,
+    terminal_value: Function | None = None,
+) -> Model:
+    """A model from NumPy functions, which each get all states at once and one action.
+
+    A distribution is a certain value, {value: probability} or [(probability, value), ...].
+
+    Args:
+        states: each variable's values: a count, or distinct strings or numbers.
+        actions: the same, for the action.
+        transition: (state, action) to {variable: distribution}, where the variables are drawn
+            independently and the others stay; or to a list of (probability, such a dictionary).
+        observations: the observation's values, or a dictionary of observation variables.
+        observation: (next state, action) to a distribution, or to {variable: distribution}.
+        reward: (state, action) or (state, action, next state) to numbers, to maximise.
+        cost: the same, to minimise. Give one of `reward` and `cost`.
+        start: {variable: distribution}, the others being uniform; or state to relative weights.
+        observed: the variables that are seen before the first action and after every step.
+        terminal: state to bools. These states are absorbing, with no reward.
+        allowed: (state, action) to bools, depending only on observed variables.
+        terminal_value: state to the reward or cost at the horizon.
+        discount, horizon: as for `jaxpomdp.pomdp`.
+
+    What `transition` and `reward` return for a terminal state or a disallowed action is ignored.
+    """
+    if (reward is None) == (cost is None):
+        raise InputError("give either reward or cost.")
+    if (observation is None) != (observations is None):
+        raise InputError("give both observations and observation, or neither.")
+    checks.discount(discount)
+    objective: Objective = "reward" if cost is None else "cost"
+    optional = {
+        "observation": observation,
+        objective: reward if cost is None else cost,
+        "terminal": terminal,
+        "allowed": allowed,
+        "terminal_value": terminal_value,
+        "start": None if isinstance(start, Mapping) else start,
+    }
+    given = {name: function for name, function in optional.items() if function is not None}
+    functions = {"transition": transition, **given}
+    for name, function in functions.items():
+        if not callable(function):
+            raise InputError(f"{name} must be a function, not {type(function).__name__}.")
+    spaces = _spaces(states, observed, actions, observations)
+    spaces.check_sizes()
+    description = _Functions(spaces, functions, objective, isinstance(observations, Mapping))
+    return flatten(
+        description,
+        objective,
+        discount=discount,
+        horizon=horizon,
+        start=description.start(start),
+        **description.optional_tables(),
+    )
+
+
+def _spaces(states: Any, observed: Any, actions: Any, observations: Any) -> Spaces:
+    require_type("states", states, Mapping, "a dictionary from variable names to their values")
+    if not states:
+        raise InputError("states needs one or more variables.")
+    declared = Space(_variable(name, values) for name, values in states.items())
+    require_type("observed", observed, Iterable, "a list of variable names")
+    names = [observed] if isinstance(observed, str) else observed
+    seen = [declared.require(name).name for name in names]
+    if not isinstance(observations, Mapping):
+        observations = {} if observations is None else {"observation": observations}
+    return Spaces(
+        *observed_first(list(declared.values()), seen),
+        Space([_variable("action", actions)]),
+        Space(_variable(name, values) for name, values in observations.items()),
+    )
+
+
+def _variable(name: Any, given: Any) -> Variable:
+    require_type("a variable's name", name, str, "a string")
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        count = require_count(f"the number of values of {name!r}", given, most=2**62)
+        return Variable(name, range(count))
+    if isinstance(given, range) and given:
+        return Variable(name, given)
+    if isinstance(given, set | frozenset):
+        raise InputError(f"the values of {name!r} need an order; give a list, not a set.")
+    values = tuple(value.item() if isinstance(value, np.generic) else value for value in given)
+    kinds = str, numbers.Real
+    if not values or not any(all(isinstance(value, kind) for value in values) for kind in kinds):
+        raise InputError(f"the values of {name!r} must be one or more strings, or numbers.")
+    if len(set(values)) < len(values):
+        raise InputError(f"the value {Counter(values).most_common(1)[0][0]!r} of {name!r} repeats.")
+    return Variable(name, values)
+
+
+class _Functions:
+    """A user's functions, as the description that `flatten` takes."""
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        functions: Mapping[str, Function],
+        objective: Objective,
+        names_observations: bool,
+    ) -> None:
+        self.spaces, self.grid = spaces, spaces.states.grid()
+        self._functions, self._objective = functions, objective
+        self._names_observations = names_observations
+        self._actions = spaces.actions["action"].values
+        self._terminal = self._mask("terminal") if "terminal" in functions else ~_EVERYWHERE
+        self._allowed = [
+            self._mask("allowed", action) if "allowed" in functions else _EVERYWHERE
+            for action in range(len(self._actions))
+        ]
+
+    def _call(
+        self, name: str, action: int | None = None, points: Sequence[Points] = ()
+    ) -> tuple[Any, Reading]:
+        before, *after = points or [self.grid]
+        taken = [] if action is None else [self._actions[action]]
+        reading = Reading(name + "".join(f" for action {a!r}" for a in taken), before, _EVERYWHERE)
+        try:
+            return self._functions[name](State(before), *taken, *map(State, after)), reading
+        except InputError as error:
+            raise reading.error(str(error)) from error
+        except Exception as error:
+            error.add_note(f"Raised by {reading.subject}, which gets an array for each variable.")
+            raise
+
+    def _mask(self, name: str, action: int | None = None) -> np.ndarray:
+        result, reading = self._call(name, action)
+        return reading.mask(result)
+
+    def _live(self, action: int) -> np.ndarray:
+        return np.asarray(self._allowed[action] & ~self._terminal)
+
+    def optional_tables(self) -> dict[str, np.ndarray]:
+        tables = {}
+        if "terminal" in self._functions:
+            tables["terminal"] = self.grid.spread(self._terminal)
+        if "allowed" in self._functions:
+            tables["allowed"] = np.stack([self.grid.spread(mask) for mask in self._allowed])
+        if "terminal_value" in self._functions:
+            result, reading = self._call("terminal_value")
+            tables["terminal_value"] = self.grid.spread(reading.numbers(result))
+        return tables
+
+    def start(self, given: Mapping[str, Any] | Function | None) -> np.ndarray | None:
+        if given is None:
+            return None
+        if not isinstance(given, Mapping):
+            result, reading = self._call("start")
+            weights = self.grid.spread(reading.numbers(result, least=0))
+            if not weights.any():
+                raise reading.error("every state has weight 0.")
+            return weights / weights.sum()
+        states = self.spaces.states
+        origin = Space([]).grid()  # a start has no previous state for messages to show
+        choices = Reading("start", origin, _EVERYWHERE).choices(states, given, states.at([0]))
+        choices += [_uniform(variable) for name, variable in states.items() if name not in given]
+        return start_belief(Step.staying(states.at([0])).choosing(choices))
+
+    def steps(self, action: int) -> list[Step]:
+        result, reading = self._call("transition", action)
+        live = self._live(action)
+        reading = dataclasses.replace(reading, live=live)
+        if not isinstance(result, list | tuple):
+            choices = reading.choices(self.spaces.states, result, self.grid)
+            return [Step.staying(self.grid).choosing(choices)]
+        chances, changes = reading.pairs(result, "dictionary")
+        steps = []
+        for chance, change in zip(reading.probabilities(chances, "outcomes"), changes, strict=True):
+            branch = dataclasses.replace(reading, live=live & (chance > 0))
+            choices = branch.choices(self.spaces.states, change, self.grid)
+            steps.append(Step.staying(self.grid, chance).choosing(choices))
+        return steps
+
+    def sights(self, action: int) -> list[Choice]:
+        space = self.spaces.observations
+        if not space:
+            return []
+        result, reading = self._call("observation", action)
+        result = result if self._names_observations else {"observation": result}
+        choices = reading.choices(space, result, space.at(0))
+        for name in space:
+            if name not in result:
+                raise reading.error(f"the variable {name!r} is missing.")
+        return choices
+
+    def payment(self, action: int, outcomes: Outcomes) -> np.ndarray:
+        live = self._live(action)
+
+        def paid(live: np.ndarray, *points: Points) -> np.ndarray:
+            result, reading = self._call(self._objective, action, points)
+            return dataclasses.replace(reading, live=live).numbers(result)
+
+        if not _takes_next_state(self._functions[self._objective]):
+            return paid(live)
+        is_live = self.grid.spread(live)
+        mean = outcomes.mean(lambda s, after, _: paid(is_live[s.flat], s, after), sees=False)
+        return mean.reshape(self.grid.flat.shape)
+
+
+def _uniform(variable: Variable) -> Choice:
+    row = scipy.sparse.csr_array(np.full((1, len(variable)), 1 / len(variable)))
+    return Choice(Space([variable]), np.zeros((), int), row)
+
+
+def _takes_next_state(function: Function) -> bool:
+    try:
+        inspect.signature(function).bind("state", "action")
+    except TypeError:
+        return True
+    return False
