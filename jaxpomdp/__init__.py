@@ -17,9 +17,12 @@ if TYPE_CHECKING:
     )
     from jaxpomdp.bounds import mdp
     from jaxpomdp.errors import ImpossibleObservation, InputError
+    from jaxpomdp.experiments import Benchmark, benchmark
     from jaxpomdp.filtering import filter
     from jaxpomdp.loading import load
     from jaxpomdp.model import Model, pomdp
+    from jaxpomdp.model.factored.functions import factored
+    from jaxpomdp.model.factored.variables import variables
     from jaxpomdp.policy.agent import Agent
     from jaxpomdp.policy.certificate import verify
     from jaxpomdp.policy.files import load_policy, save_policy
@@ -43,9 +46,12 @@ _MODULES = {
 _NAMES_BY_MODULE = {
     "belief": ["belief_reward", "observation_probabilities", "predict", "successors", "update"],
     "errors": ["ImpossibleObservation", "InputError"],
+    "experiments": ["Benchmark", "benchmark"],
     "filtering": ["filter"],
     "loading": ["load"],
     "model": ["Model", "pomdp"],
+    "model.factored.functions": ["factored"],
+    "model.factored.variables": ["variables"],
     "policy.agent": ["Agent"],
     "policy.certificate": ["verify"],
     "policy.files": ["load_policy", "save_policy"],
@@ -62,6 +68,7 @@ _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in
 __all__ = [
     "Agent",
     "AlphaVectors",
+    "Benchmark",
     "ImpossibleObservation",
     "InputError",
     "Model",
@@ -73,9 +80,11 @@ __all__ = [
     "backup",
     "baselines",
     "belief_reward",
+    "benchmark",
     "bounds",
     "domains",
     "expanders",
+    "factored",
     "filter",
     "load",
     "load_policy",
@@ -90,6 +99,7 @@ __all__ = [
     "solve",
     "successors",
     "update",
+    "variables",
     "verify",
 ]
 

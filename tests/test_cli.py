@@ -25,6 +25,11 @@ O: *
 R: wait : bad : * : * 5
 R: fix : * : * : * 3
 """
+# A shell's background job inherits an ignored SIGINT.
+INTERRUPTIBLE_MAIN = (
+    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    "import jaxpomdp.__main__"
+)
 
 
 @pytest.fixture
@@ -137,12 +142,8 @@ def test_bad_arguments_are_refused_before_any_solving(run, monkeypatch, command,
 def test_ctrl_c_saves_a_policy_and_a_kill_keeps_the_old_one(tmp_path, sent):
     output = tmp_path / "p.npz"
     output.write_text("precious")
-    # A shell's background job inherits an ignored SIGINT.
-    script = (
-        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-        "import jaxpomdp.__main__"
-    )
-    command = [sys.executable, "-c", script, "solve", "maze:9", "--time=99", "--json", "-o", output]
+    command = [sys.executable, "-c", INTERRUPTIBLE_MAIN, "solve", "maze:9", "--time=99", "--json"]
+    command += ["-o", output]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:
@@ -166,3 +167,71 @@ def test_a_closed_pipe_does_not_cost_the_policy(tmp_path):
     os.close(writer)
     model = jp.load("tiger")
     assert jp.verify(model, jp.load_policy(tmp_path / "p.npz", model)) > 19.371
+
+
+PLUG_IN = """import os, signal
+
+def chatty(search):
+    print("chatter")
+    return search.beliefs
+
+def signalling(search):
+    os.kill(os.getpid(), getattr(signal, os.environ["SENT"]))
+    return search.beliefs
+"""
+
+
+def test_benchmark_races_a_plug_in_and_resumes(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "plug_in.py").write_text(PLUG_IN)
+    command = "benchmark tiger absent --method auto --expand plug_in:chatty --max-rounds 1"
+    code, out, err = run(f"{command} --seeds 1 --episodes 1 --json")
+    first = json.loads(out, parse_constant=pytest.fail)
+    assert (code, first["output"]) == (0, "benchmark.csv")
+    assert "chatter" in err
+    assert "tiger, plug_in:chatty, seed 0: " in err
+    assert [row["failures"] for row in first["summary"]] == [0, 0, 1, 1]
+    assert first["summary"][1]["lower"] == {
+        "mean": first["runs"][1]["trace"][-1][1],
+        "stderr": None,
+    }
+    code, out, err = run(f"{command} --seeds 1 --episodes 1")
+    assert out.split()[:4] == ["model", "method", "runs", "failures"]
+    assert [line.partition(",")[0] for line in err.splitlines()] == ["absent", "absent"]
+    assert run("benchmark absent -o other.csv")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--method auto,pbiv", "unknown method 'pbiv'"),
+        ("--expand json", "takes MODULE:FUNCTION"),
+        ("--expand json:absent", "cannot be imported: AttributeError"),
+        ("--expand os:sep", "is not a function"),
+        ("--seeds 0", "seeds must be"),
+        ("-o m.pomdp", "not a benchmark's header"),
+    ],
+)
+def test_a_bad_benchmark_gets_one_message(run, monkeypatch, flags, message):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    code, out, err = run(f"benchmark tiger {flags}")
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends signals")
+@pytest.mark.parametrize(("sent", "code"), [("SIGINT", 130), ("SIGKILL", -9)])
+def test_a_stopped_benchmark_keeps_its_finished_runs(tmp_path, sent, code):
+    (tmp_path / "plug_in.py").write_text(PLUG_IN)
+    arguments = "benchmark tiger --method auto --expand plug_in:signalling --max-rounds 1"
+    command = [sys.executable, "-c", INTERRUPTIBLE_MAIN, *arguments.split()]
+    assert subprocess.run(command, cwd=tmp_path, env=os.environ | {"SENT": sent}).returncode == code
+    _, row = (tmp_path / "benchmark.csv").read_text().splitlines()
+    assert row.startswith("tiger,auto,0,")
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "jaxpomdp", "benchmark", "--help"]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--expand" in shown.stdout
+    assert not {"jax", "numpy", "scipy", "rich"} & set(shown.stderr.split())

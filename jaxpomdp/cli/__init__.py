@@ -21,7 +21,8 @@ def main() -> int:
     try:
         arguments = vars(parse())
         command, as_json = arguments.pop("command"), arguments.pop("json")
-        print_result(command(**arguments), as_json)
+        result = command(**arguments)
+        print_result(result, as_json)
         sys.stdout.flush()
     except (InputError, MemoryError) as error:
         print(f"error: {str(error) or 'out of memory.'}", file=sys.stderr)
@@ -33,4 +34,4 @@ def main() -> int:
         return 130
     finally:
         atexit.register(gc.freeze)  # spares a last collection over all of JAX's objects
-    return 0
+    return result.exit_code

@@ -5,7 +5,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from jaxpomdp.cli import commands
+from jaxpomdp.cli.benchmarking import benchmark
 from jaxpomdp.errors import InputError, printable
+
+_MODEL_HELP = (
+    "a .pomdp or POMDPX file, or a built-in: tiger, tag, rocksample:N,K, maze[:N] or random[:S,A,Z]"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -17,13 +22,13 @@ def parse() -> argparse.Namespace:
     parser = _Parser(prog="jaxpomdp", description="Solve POMDPs, with certified bounds.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(function: Callable) -> Callable[..., Any]:
+    def command(function: Callable, nargs: str | None = None) -> Callable[..., Any]:
         """Adds a command with the flags that all share, and returns its `add_argument`."""
         summary = function.__doc__
         subparser = subparsers.add_parser(function.__name__, help=summary, description=summary)
         subparser.set_defaults(command=function)
         add = subparser.add_argument
-        add("source", metavar="MODEL", help="a .pomdp file, or tiger, maze[:N] or random[:S,A,Z]")
+        add("source", metavar="MODEL", nargs=nargs, help=_MODEL_HELP)
         add("--discount", type=float, metavar="D", help="in place of the model's")
         add("--json", action="store_true", help="print one JSON object")
         return add
@@ -32,19 +37,8 @@ def parse() -> argparse.Namespace:
 
     add = command(commands.solve)
     add("-o", "--output", metavar="POLICY", help="default: a new NAME.policy.npz")
-    add(
-        "--time",
-        dest="time_limit",
-        type=float,
-        metavar="S",
-        help="seconds, start-up included; default: until it stalls, 60 at most",
-    )
-    add("--gap", type=float, metavar="G", help="stop at this upper - lower (0.001)")
-    add("--relative-gap", type=float, default=0, metavar="G", help="or this share of the optimum")
-    add("--max-rounds", type=int, metavar="N", help="stop after these; repeatable for a seed")
-    add("--memory", type=float, default=4, metavar="GB", help="the search's budget (4)")
+    _add_limits(add, "seconds, start-up included")
     add("--method", default="auto", metavar="M", help="auto (the default), pbvi or perseus")
-    add("--beliefs", type=int, metavar="N", help="the most beliefs to hold")
     add("--seed", type=int, default=0, metavar="N")
 
     add = command(commands.simulate)
@@ -58,4 +52,37 @@ def parse() -> argparse.Namespace:
     add = command(commands.verify)
     add("policy", metavar="POLICY", help="a file from solve")
 
+    add = command(benchmark, nargs="+")
+    add("-o", "--output", default="benchmark.csv", metavar="CSV", help="default: benchmark.csv")
+    add(
+        "--method",
+        dest="methods",
+        action="extend",
+        type=lambda names: names.split(","),
+        default=[],
+        metavar="M,M",
+        help="auto, pbvi or perseus; default: auto, unless there is an --expand",
+    )
+    add(
+        "--expand",
+        dest="expands",
+        action="append",
+        default=[],
+        metavar="MODULE:FUNCTION",
+        help="import your own belief collection and run it as a method; may be repeated",
+    )
+    add("--seeds", type=int, default=3, metavar="N", help="run seeds 0 to N - 1 (3)")
+    add("--episodes", type=int, default=0, metavar="N", help="also simulate each policy")
+    _add_limits(add, "seconds for each run, without loading")
+
     return parser.parse_args()
+
+
+def _add_limits(add: Callable[..., Any], time_help: str) -> None:
+    time_help += "; default: until it stalls, 60 at most"
+    add("--time", dest="time_limit", type=float, metavar="S", help=time_help)
+    add("--gap", type=float, metavar="G", help="stop at this upper - lower (0.001)")
+    add("--relative-gap", type=float, default=0, metavar="G", help="or this share of the optimum")
+    add("--max-rounds", type=int, metavar="N", help="stop after these; repeatable for a seed")
+    add("--memory", type=float, default=4, metavar="GB", help="the search's budget (4)")
+    add("--beliefs", type=int, metavar="N", help="the most beliefs to hold")

@@ -31,11 +31,17 @@ class AtMost(AtLeast):
 class Result(NamedTuple):
     summary: dict[str, Any]
     details: dict[str, Any] | None = None  # in JSON only
+    text: str | None = None  # printed in place of the summary
+    exit_code: int = 0
 
 
 def print_result(result: Result, as_json: bool) -> None:
     if as_json:
         print(json.dumps(result.summary | (result.details or {}), allow_nan=False))
+        return
+    if result.text is not None:
+        encoding = sys.stdout.encoding or "utf-8"  # names may hold what it cannot
+        print(result.text.encode(encoding, "backslashreplace").decode(encoding))
         return
     width = max(map(len, result.summary))
     for key, value in result.summary.items():
@@ -43,12 +49,20 @@ def print_result(result: Result, as_json: bool) -> None:
         print(f"{key:<{width}}  {printable(shown)}")
 
 
+def print_progress(line: str) -> None:
+    with contextlib.suppress(OSError):  # a reader that left must not cost the work
+        print(line, file=sys.stderr)
+
+
+def bounds_text(lower: float, upper: float) -> str:
+    return f"lower {AtLeast(lower)!s:<11} upper {AtMost(upper)!s:<11} gap {upper - lower:.3g}"
+
+
 def _progress_line(solution: "Solution | None") -> str:
     clock = f"{time.perf_counter() - STARTED:6.1f} s"
     if solution is None:
         return f"{clock}  loading"
-    lower, upper = AtLeast(solution.lower), AtMost(solution.upper)
-    return f"{clock}  lower {lower!s:<11} upper {upper!s:<11} gap {solution.gap:.3g}"
+    return f"{clock}  {bounds_text(solution.lower, solution.upper)}"
 
 
 @contextlib.contextmanager
@@ -61,8 +75,7 @@ def live_progress() -> Iterator[Callable[["Solution"], None]]:
             nonlocal last
             if solution.seconds >= last + 1:
                 last = solution.seconds
-                with contextlib.suppress(OSError):  # a reader that left must not cost the policy
-                    print(_progress_line(solution), file=sys.stderr)
+                print_progress(_progress_line(solution))
 
         yield log
         return
