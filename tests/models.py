@@ -56,6 +56,20 @@ def cases(draw, discounts=(0.0, 0.5, 0.9)):
     return model, dense, np.random.default_rng(seed + 1)
 
 
+CORRIDOR = {
+    "transition": {
+        "walk": {"hall": {"dry": 0.5, "wet": 0.5}, "dry": {"hall": 1}, "wet": {"hall": 1}},
+        "leave": {"dry": {"out": 1}, "wet": {"out": 1}},
+    },
+    "observation": np.ones((2, 4, 1)),
+    "reward": {"walk": -1, "leave": 5},
+    "discount": 0.9,
+    "states": ["hall", "dry", "wet", "out"],
+    "observed": ["hall", "porch", "porch", "street"],
+    "terminal": "out",
+    "allowed": {"leave": ["porch"]},
+}
+
 # Observed states of unequal size, in runs or interleaved.
 LABELS = [(0, 0, 0, 1, 1, 2), (2, 0, 1, 0, 3, 1)]
 
