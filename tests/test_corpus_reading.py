@@ -2,6 +2,7 @@
 
 import csv
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
@@ -29,9 +30,8 @@ def test_every_file_behaves_as_listed(corpus):
     assert rows
     for row in rows:
         name, path = row["file"], corpus / row["file"]
-        is_xml = path.read_bytes().startswith(b"<?xml")
-        if is_xml or row["expect"].startswith("refuse"):
-            with pytest.raises(InputError, match="POMDPX" if is_xml else REFUSALS[name]):
+        if row["expect"].startswith("refuse"):
+            with pytest.raises(InputError, match=REFUSALS[name]):
                 load(path)
             continue
         model = load(path)
@@ -50,3 +50,43 @@ def test_built_in_tiger_is_the_classic(corpus):
     assert built_in.axes == classic.axes
     for field in "transition", "observation", "reward", "start", "discount":
         assert_allclose(getattr(built_in, field), getattr(classic, field))
+
+
+def largest_difference(first, second):
+    """Over the transitions, rewards and starts."""
+    pairs = [(m.exact.transition, m.reward, m.start) for m in (first, second)]
+    return max(abs(mine - theirs).max() for mine, theirs in zip(*pairs, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("factored", "flat"),
+    [("Tiger.pomdpx", "tiger.95.POMDP"), ("Hallway2.pomdpx", "hallway2.POMDP")],
+)
+def test_both_formats_give_the_same_model(corpus, factored, flat):
+    first, second = load(corpus / factored), load(corpus / flat)
+    assert largest_difference(first, second) < 1e-6
+    assert_allclose(first.observation, second.observation, atol=1e-6)
+
+
+@pytest.mark.parametrize(("size", "rocks"), [(7, 8), (11, 11)])
+def test_built_in_rocksample_is_the_public_one(corpus, size, rocks):
+    built_in = load(f"rocksample:{size},{rocks}")
+    public = load(corpus / f"RockSample_{size}_{rocks}.pomdpx")
+    assert largest_difference(built_in, public) == 0
+    assert np.array_equal(built_in.observed, public.observed)
+    assert built_in.discount == public.discount
+    for action, name in enumerate(built_in.actions):
+        # In the file, the check of rock 10 senses rock 1.
+        sensed = built_in.actions.index("check1" if name == "check10" else name)
+        assert abs(built_in.observation[sensed] - public.observation[action]).max() < 1e-6, name
+
+
+def test_built_in_tag_is_the_public_one(corpus):
+    built_in, public = load("tag"), load(corpus / "TagAvoid.pomdp")
+    assert built_in.observed is None
+    assert built_in.axes[1:] == public.axes[1:]
+    for field in "observation", "reward", "start", "discount":
+        assert_allclose(getattr(built_in, field), getattr(public, field), atol=1e-12)
+    # In four states the file's target departs from the rule that it follows everywhere else.
+    rows, _ = (abs(built_in.exact.transition - public.exact.transition) > 1e-9).nonzero()
+    assert len(set(rows % built_in.num_states)) == 4

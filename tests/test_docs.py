@@ -9,7 +9,14 @@ IMPORTS = "import jax, jax.numpy as jnp, numpy as np, jaxpomdp as jp"
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/models.md", "docs/solving.md", "docs/policies.md", "docs/experiments.md"],
+    [
+        "README.md",
+        "docs/models.md",
+        "docs/solving.md",
+        "docs/policies.md",
+        "docs/large-models.md",
+        "docs/experiments.md",
+    ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

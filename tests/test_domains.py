@@ -70,7 +70,11 @@ def test_small_random_models_are_full():
         ("maze:1000000", "limit"),
         ("random:0,1,1", "states must be"),
         ("random:1000000000,2,2", "limit"),
-        ("random:20000000,10,1", "transition table"),
+        ("random:20000000,10,1", "would need at least"),
+        ("rocksample", r"rocksample:N,K\[,SEED\]"),
+        ("rocksample:2,5", "rocks must be at most 4"),
+        ("rocksample:1000000000,1000000000000", "rocks must be at most"),
+        ("rocksample:3,2,-1", "seed must be"),
     ],
 )
 def test_bad_spec(spec, message):
@@ -93,3 +97,43 @@ def test_bad_spec(spec, message):
 def test_bad_maze(settings, message):
     with pytest.raises(InputError, match=message):
         domains.maze(**settings)
+
+
+@pytest.mark.parametrize(
+    ("action", "robot", "reached", "rock0", "reward"),
+    [
+        ("north", 2, 3, "good", 0),
+        ("north", 3, 16, "good", -100),
+        ("east", 13, 16, "good", 10),
+        ("sample", 13, 13, "bad", 10),
+        ("sample", 9, 9, "good", -10),
+        ("sample", 0, 16, "good", -100),
+        ("west", 16, 16, "good", 0),
+    ],
+)
+def test_rocksample_moves(action, robot, reached, rock0, reward):
+    model = load("rocksample:4,4")
+    others = dict.fromkeys(["rock1", "rock2", "rock3"], "bad")
+    state = model.states.encode(robot=robot, rock0="good", **others)
+    target = model.states.encode(robot=reached, rock0=rock0, **others)
+    taken = model.actions.index(action)
+    assert model.dense_transition()[taken, state, target] == 1
+    assert model.reward[taken, state] == reward
+    assert model.terminal[target] == (reached == 16)
+
+
+def test_a_seed_places_the_rocks():
+    def same(first, second):
+        return (load(f"rocksample:{first}").reward == load(f"rocksample:{second}").reward).all()
+
+    assert same("6,3", "6,3,0")
+    assert not same("6,3,1", "6,3,0")
+    assert not same("4,4", "4,4,0")
+
+
+def test_the_target_in_tag_flees():
+    model = load("tag")
+    state = model.states.encode(robot=0, target=1)
+    after = model.states.marginals(model.dense_transition()[model.actions.index("North"), state])
+    assert after["robot"][10] == pytest.approx(1)
+    assert after["target"][[1, 2, 11]] == pytest.approx([0.4, 0.4, 0.2])

@@ -1,8 +1,10 @@
 """Size and memory limits, checked before anything of that size is allocated."""
 
 import contextlib
+import ctypes
 import functools
 import os
+import sys
 from decimal import Decimal
 from pathlib import Path
 
@@ -23,7 +25,15 @@ _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # cgroup v
 @functools.cache
 def machine_memory() -> int:
     """The bytes of physical memory, or the limit of this process's container if that is lower."""
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits()])
+    return min([_physical_memory(), *_cgroup_limits()])
+
+
+def _physical_memory() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, then the total
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[1]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _cgroup_limits() -> list[int]:

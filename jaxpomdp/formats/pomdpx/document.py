@@ -25,8 +25,8 @@ def words(element: Element) -> list[str]:
     return (element.text or "").split()
 
 
-class _PlacedError(InputError):
-    """Already says where it is."""
+class ElementError(InputError):
+    """Names the file, the line and the element."""
 
 
 class Document:
@@ -69,7 +69,7 @@ class Document:
         self._parse(parser)
         line = lines[list(self.root.iter()).index(element)] + self._skipped_lines
         place = f"<{printable(shortened(element.tag))}>{self._owner(element)}"
-        return _PlacedError(*file_error(self.path, f"{place}: {message}", line).args)
+        return ElementError(*file_error(self.path, f"{place}: {message}", line).args)
 
     def _owner(self, element: Element) -> str:
         for owner in self.root.iterfind("*/*"):
@@ -82,7 +82,7 @@ class Document:
     def blaming(self, element: Element) -> Iterator[None]:
         try:
             yield
-        except _PlacedError:
+        except ElementError:
             raise
         except InputError as error:
             raise self.error(element, error) from None

@@ -83,8 +83,10 @@ def _function(
     def symbols(tag: str, roles: tuple[Role, ...]) -> list[Symbol]:
         holder = document.one(element, tag)
         names = document.words(holder)
-        is_null = len(names) == 1 and names[0].lower() == "null"
-        if tag == "Parent" and is_null and names[0] not in declarations.symbols:
+        whole = " ".join(names)
+        if whole in declarations.symbols:  # a name that stands alone may hold spaces
+            names = [whole]
+        elif tag == "Parent" and whole.lower() == "null":
             return []
         with document.blaming(holder):
             found = [declarations.find(name) for name in names]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
@@ -55,6 +56,7 @@ class _Network:
         self._declarations = read_declarations(document)
         self.spaces = self._declarations.spaces
         self.grid = self.spaces.states.grid()
+        self._latest: dict[Element, tuple[object, Choice]] = {}  # on the grid, by function
         self._moves = in_stages(document, self._section(functions.TRANSITION))
         self._sights = self._section(functions.OBSERVATION)
         self._rewards = self._section(functions.REWARD)
@@ -106,6 +108,18 @@ class _Network:
 
     def _choice(self, function: Function, action: Cells, points: Mapping[Role, Points]) -> Choice:
         rules = function.rules.given(action)
+        if any(at is not self.grid for at in points.values()):
+            return self._evaluate(function, rules, action, points)
+        # Most actions leave most variables to the same rules.
+        fingerprint, choice = self._latest.get(function.element, (None, None))
+        if choice is None or fingerprint != rules.fingerprint():
+            choice = self._evaluate(function, rules, action, points)
+            self._latest[function.element] = rules.fingerprint(), choice
+        return choice
+
+    def _evaluate(
+        self, function: Function, rules: Rules, action: Cells, points: Mapping[Role, Points]
+    ) -> Choice:
         parents = _cells([s for s in rules.mentioned() if s not in function.sets], points)
         shape = np.broadcast_shapes(*(positions.shape for positions in parents.values()))
         with self._document.blaming(function.element):
@@ -122,7 +136,7 @@ class _Network:
         self, function: Function, rules: Rules, action: Cells, row: Cells, error: RowError
     ) -> InputError:
         given = [
-            f"{printable(symbol.name)}={quoted(str(symbol.variable.values[position]))}"
+            f"{printable(symbol.name)}={quoted(str(symbol.variable.values[int(position)]))}"
             for symbol, position in {**action, **row}.items()
             if symbol in function.parents
         ]

@@ -84,6 +84,10 @@ class Rules:
                 groups.append(_Group(rest, group.keys[part] - least, group.rules[part]))
         return Rules(self.symbols, self.listed, groups)
 
+    def fingerprint(self) -> list[tuple[int, int]]:
+        """The same for two actions exactly when `given` finds the same rules for them."""
+        return [(group.rules[0], len(group.rules)) for group in self._groups]
+
     def mentioned(self) -> list[Symbol]:
         fixed = {symbol for group in self._groups for symbol in group.symbols}
         return [symbol for symbol in self.symbols if symbol in fixed]

@@ -106,7 +106,7 @@ def flatten(description: Description, objective: Objective, **settings: Any) -> 
         **{objective: paid},
         states=spaces.states.labels(),
         actions=spaces.actions.labels(),
-        observations=spaces.observations.labels() if spaces.observations else None,
+        observations=spaces.observations.labels(),
         **settings,
     )
     return with_variables(model, spaces.states)

@@ -201,7 +201,7 @@ class _Functions:
             return None
         if not isinstance(given, Mapping):
             result, reading = self._call("start")
-            weights = self.grid.spread(reading.numbers(result, least=0))
+            weights = self.grid.spread(reading.numbers(result, "weight"))
             if not weights.any():
                 raise reading.error("every state has weight 0.")
             return weights / weights.sum()

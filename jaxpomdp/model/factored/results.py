@@ -13,6 +13,8 @@ from jaxpomdp.model.factored.space import Points, Space, Variable
 from jaxpomdp.model.factored.steps import Choice, normalise
 from jaxpomdp.model.limits import check_entries
 
+_REMAINDER_ERROR = 1e-12  # how far below zero rounding may leave 1 - p - q
+
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
@@ -46,19 +48,19 @@ class Reading:
     def mask(self, given: Any) -> np.ndarray:
         return self.array(given, "b", "True or False")
 
-    def numbers(self, given: Any, least: float = -MAX_MAGNITUDE) -> np.ndarray:
-        """Zero where they do not matter."""
+    def numbers(self, given: Any, weights: str | None = None) -> np.ndarray:
+        """Zero where they do not matter. `weights` names a kind that cannot be negative."""
+        least = -_REMAINDER_ERROR if weights else -MAX_MAGNITUDE
         numbers = np.where(self.live, self.array(given, "biuf", "numbers"), 0).astype(float)
         wrong = ~((least <= numbers) & (numbers <= MAX_MAGNITUDE))
         if wrong.any():
-            fault = f"{numbers[wrong][0]:g} is not a number from {least:g} to {MAX_MAGNITUDE:g}."
-            raise self.error(fault, wrong)
-        return numbers
+            wanted = weights or f"number of size at most {MAX_MAGNITUDE:g}"
+            raise self.error(f"{numbers[wrong][0]:g} is not a {wanted}.", wrong)
+        return numbers.clip(0) if weights else numbers
 
     def probabilities(self, given: Sequence[Any], of: str) -> np.ndarray:
         """[K, ...] summing to 1. Where they do not matter, the first is 1."""
-        # Rounding in a remainder such as 1 - p - q may leave it just below zero.
-        chances = [self.numbers(chance, least=-1e-12).clip(0) for chance in given]
+        chances = [self.numbers(chance, "probability") for chance in given]
         stacked = np.stack(np.broadcast_arrays(chances[0] + ~self.live, *chances[1:]), axis=-1)
         try:
             normalise(stacked.reshape(-1, len(chances)))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,7 @@ class Space(Mapping[str, Variable]):
     def __getitem__(self, name: str) -> Variable:
         return self._variables[name]
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[str]:
         return iter(self._variables)
 
     def __len__(self) -> int:
@@ -93,9 +93,11 @@ class Space(Mapping[str, Variable]):
     def labels(self) -> list[str] | None:
         """Names for the joint values: a lone variable's own, or "x=0 door=open" if they are few."""
         if len(self) == 1:
-            (variable,) = self.values()
-            return None if isinstance(variable.values, range) else list(map(str, variable.values))
-        if self.size > MAX_LABELS:
+            (values,) = (variable.values for variable in self.values())
+            if isinstance(values, range) and (values == range(self.size) or self.size > MAX_LABELS):
+                return None
+            return list(map(str, values))
+        if not self or self.size > MAX_LABELS:
             return None
         labels = [""]
         for name, variable in self.items():
@@ -125,7 +127,7 @@ class Points:
         """The first point at which `where` holds, as "x=0, door='open'"."""
         point = self.space.at(self.flat.reshape(-1)[self.spread(where).argmax()])
         return ", ".join(
-            f"{name}={variable.values[point[name]]!r}" for name, variable in self.space.items()
+            f"{name}={variable.values[int(point[name])]!r}" for name, variable in self.space.items()
         )
 
 

@@ -25,9 +25,11 @@ class Choice(NamedTuple):
 def normalise(rows: np.ndarray | scipy.sparse.csr_array) -> None:
     """In place. A `RowError` has the row's index, and a message that lacks its subject."""
     totals = _row_totals("", rows, 0, rows.shape[:1], lambda _: "", Names("value", rows.shape[1]))
-    if totals is not None and isinstance(rows, np.ndarray):
+    if totals is None:
+        return
+    if isinstance(rows, np.ndarray):
         rows /= totals[:, None]
-    elif totals is not None:
+    else:
         rows.data /= np.repeat(totals, np.diff(rows.indptr))
 
 
@@ -51,11 +53,12 @@ class Step:
         for choice in sorted(choices, key=lambda choice: space.strides[next(iter(choice.over))]):
             change = -_offset(space, self.sources, choice.over)
             if choice.table.nnz == choice.table.shape[0]:
-                change = change + _offsets(space, choice, choice.table.indices[choice.rows])
+                certain = choice.over.at(choice.table.indices[choice.rows])
+                change = change + _offset(space, certain, choice.over)
             else:
                 draws += (choice,)
             if change.any():
-                shift = shift + change.astype(np.int32)
+                shift = shift + change
         return dataclasses.replace(self, shift=shift, draws=draws)
 
     def count(self) -> int:
@@ -68,15 +71,17 @@ class Step:
         """The same outcomes with one source entry for each, and no draws."""
         check_entries("transition", self.count())
         space, spread = self.sources.space, self.sources.spread
-        point = np.flatnonzero(spread(self.weight > 0))
+        point = np.flatnonzero(spread(self.weight > 0)).astype(np.int32)
         weight, shift = spread(self.weight)[point], spread(self.shift)[point]
-        for draw in self.draws:
-            drawn = draw.table[spread(draw.rows)[point]]
+        for over, rows, table in self.draws:
+            by_offset = (table.data, _offset(space, over.at(table.indices), over), table.indptr)
+            drawn = scipy.sparse.csr_array(by_offset, (table.shape[0], space.size))
+            drawn = drawn[spread(rows)[point]]
             point, weight, shift = (
                 np.repeat(array, np.diff(drawn.indptr)) for array in (point, weight, shift)
             )
             weight *= drawn.data
-            shift += _offsets(space, draw, drawn.indices)
+            shift += drawn.indices
         return Step(space.at(self.sources.flat.reshape(-1)[point]), weight, shift)
 
     def targets(self) -> Points:
@@ -86,11 +91,7 @@ class Step:
 
 def _offset(space: Space, points: Points, part: Space) -> np.ndarray:
     """What the variables of `part` add to a flat index of `space`."""
-    return np.asarray(sum(points[name] * space.strides[name] for name in part))
-
-
-def _offsets(space: Space, choice: Choice, columns: np.ndarray) -> np.ndarray:
-    return _offset(space, choice.over.at(columns), choice.over)
+    return np.asarray(sum(points[name] * space.strides[name] for name in part), np.int32)
 
 
 def likelihood(observations: Space, choices: Sequence[Choice], grid: Points) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxpomdp.arrays import Array
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import checks
 from jaxpomdp.model.core import Model, require_model
@@ -49,7 +50,7 @@ class Variables(Names):
         points = self._space.at(self.indices(state))
         return {member.name: _plain(member.array[points[member.name]]) for member in self.members}
 
-    def marginals(self, belief: Any) -> dict[str, np.ndarray]:
+    def marginals(self, belief: Any) -> dict[str, Array]:
         """Each variable's distribution, [..., values], for beliefs [..., S]."""
         rest, marginals = checks.beliefs(belief, self), {}
         for variable in self.members:
