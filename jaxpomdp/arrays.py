@@ -1,11 +1,13 @@
 """Array helpers that every layer shares."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 Array: TypeAlias = jax.Array | np.ndarray
 
@@ -25,6 +27,11 @@ def pick(rows: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.take_along_axis(rows, index[..., None, None], axis=-2, mode="clip")[..., 0, :]
 
 
+def take(rows: jax.Array, indices: jax.Array) -> jax.Array:
+    """`rows[indices]`, for indices that are known to be in range."""
+    return rows.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def batches(count: int, floats_each: int, floats: int = 1 << 18) -> Iterator[slice]:
     """Slices over `count` items, each small enough that its temporaries stay in cache."""
     size = max(1, floats // max(1, floats_each))
@@ -39,3 +46,45 @@ def best_on_host(rows: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.
         indices[batch] = scores.argmax(axis=1)
         values[batch] = scores[np.arange(len(scores)), indices[batch]]
     return values, indices
+
+
+def best_by_label(
+    rows: np.ndarray, row_labels: np.ndarray, vectors: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`best_on_host` among the vectors that have each row's label; -inf where none has."""
+    if not (row_labels.any() or labels.any()):
+        return best_on_host(rows, vectors)
+    values, indices = np.full(len(rows), -np.inf), np.zeros(len(rows), np.intp)
+    members = dict(grouped(labels, among=row_labels))
+    for label, places in grouped(row_labels):
+        if label in members:
+            values[places], winners = best_on_host(rows[places], vectors[members[label]])
+            indices[places] = members[label][winners]
+    return values, indices
+
+
+def grouped(labels: np.ndarray, among: np.ndarray | None = None) -> list[tuple[int, np.ndarray]]:
+    """Each label that occurs, and is `among` these if given, with the places where it does."""
+    places = np.arange(len(labels)) if among is None else np.flatnonzero(np.isin(labels, among))
+    places = places[labels[places].argsort(kind="stable")]
+    ordered = labels[places]
+    cuts = [0, *((ordered[1:] != ordered[:-1]).nonzero()[0] + 1).tolist(), len(places)]
+    return [(int(ordered[i]), places[i:j]) for i, j in itertools.pairwise(cuts) if i < j]
+
+
+def ranges(firsts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[N] ranges laid end to end: the range that each index is from, and the index."""
+    counts = ends - firsts
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) + (ends - counts.cumsum()).repeat(counts)
+
+
+def summed_by(groups: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    """[count, W]: the sum of the [N, W] rows in each group."""
+    members = np.ones(len(rows)), groups, np.arange(len(rows) + 1)
+    return scipy.sparse.csc_array(members, (count, len(rows))) @ rows
+
+
+def row_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The product of each of [N, W] rows with its own partner: [N]."""
+    return np.einsum("nw,nw->n", left, right)

@@ -10,7 +10,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxpomdp.arrays import contract, pick
+from jaxpomdp.arrays import contract, pick, take
 from jaxpomdp.model import Tables
 
 Count = jax.Array | int
@@ -41,50 +41,66 @@ def largest_tile(shape: tuple[int, ...]) -> int:
     return max(1, (8 << 20 if on_cpu() else 1 << 30) // tile_bytes(shape))
 
 
-def _fold_scores(
-    rows: jax.Array,  # [N, S]
-    vectors: jax.Array,  # [K, S], of which the first `count` are in use
-    count: Count,
+def _fold_pages(
+    score: Callable[[jax.Array], jax.Array],
+    first: Count,
+    end: Count,
+    size: int,
     fold: Callable[[_Carry, jax.Array, jax.Array], _Carry],
     carry: _Carry,
 ) -> _Carry:
-    """Fold over each page's [N, P] scores and the [P] indices of its vectors."""
-    rows, vectors = jax.lax.stop_gradient((rows, vectors))
-    size = min(page_size(), len(vectors))
+    """Fold over pages of the indices from `first` to `end`, each with its [N, P] scores."""
 
     def visit(page: jax.Array, carry: _Carry) -> _Carry:
-        # The last page repeats a vector: masking scores would split the fused product and max.
-        indices = jnp.minimum(page * size + jnp.arange(size), count - 1).astype(jnp.int32)
-        page_vectors = vectors.at[indices].get(mode="promise_in_bounds")
-        return fold(carry, contract("ns,ks->nk", rows, page_vectors), indices)
+        # The last page repeats an index: masking scores would split the fused product and max.
+        indices = jnp.minimum(first + page * size + jnp.arange(size), end - 1).astype(jnp.int32)
+        return fold(carry, score(indices), indices)
 
-    return jax.lax.fori_loop(0, (count + size - 1) // size, visit, carry)
-
-
-def best_values(rows: jax.Array, vectors: jax.Array, count: Count) -> jax.Array:
-    """The largest product of each row with any vector in use: [..., S] to [...]. No gradient."""
-    flat = rows.reshape(-1, rows.shape[-1])
-    worst = jnp.full(len(flat), -jnp.inf, jnp.result_type(rows, vectors))
-    best = _fold_scores(
-        flat, vectors, count, lambda best, scores, _: jnp.maximum(best, scores.max(axis=1)), worst
-    )
-    return best.reshape(rows.shape[:-1])
+    return jax.lax.fori_loop(0, (end - first + size - 1) // size, visit, carry)
 
 
-def best_vectors(rows: jax.Array, vectors: jax.Array, count: Count) -> jax.Array:
-    """The first vector in use that has the largest product with each row: [..., S] to [...]."""
+def best_in_pages(
+    score: Callable[[jax.Array], jax.Array], first: Count, end: Count, size: int, rows: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The largest score of each of [N, S] rows, and the first index that has it: [N] and [N]."""
 
     def fold(carry: tuple, scores: jax.Array, indices: jax.Array) -> tuple:
         best, winner = carry
         top = scores.max(axis=1)
         # A max and a min in floating point run four times as fast as XLA's argmax on a CPU.
         places = indices.astype(scores.dtype)
-        first = jnp.where(scores >= top[:, None], places, places[-1]).min(axis=1)
-        return jnp.maximum(best, top), jnp.where(top > best, first.astype(jnp.int32), winner)
+        found = jnp.where(scores >= top[:, None], places, places[-1]).min(axis=1)
+        return jnp.maximum(best, top), jnp.where(top > best, found.astype(jnp.int32), winner)
 
-    flat = rows.reshape(-1, rows.shape[-1])
-    worst = jnp.full(len(flat), -jnp.inf, jnp.result_type(rows, vectors))
-    _, winner = _fold_scores(flat, vectors, count, fold, (worst, jnp.zeros(len(flat), jnp.int32)))
+    carry = jnp.full(len(rows), -jnp.inf, rows.dtype), jnp.full(len(rows), first, jnp.int32)
+    return _fold_pages(score, first, end, size, fold, carry)
+
+
+def _paged_products(rows: jax.Array, vectors: jax.Array) -> tuple[Callable, jax.Array, int]:
+    """The scores of [..., S] rows against a page of [K, S] vectors; the rows; the page's size."""
+    flat = rows.reshape(-1, rows.shape[-1]).astype(jnp.result_type(rows, vectors))
+    flat, vectors = jax.lax.stop_gradient((flat, vectors))
+
+    def score(indices: jax.Array) -> jax.Array:
+        return contract("ns,ks->nk", flat, take(vectors, indices))
+
+    return score, flat, min(page_size(), len(vectors))
+
+
+def best_values(rows: jax.Array, vectors: jax.Array, count: Count) -> jax.Array:
+    """The largest product of each row with any vector in use: [..., S] to [...]. No gradient."""
+    score, flat, size = _paged_products(rows, vectors)
+    worst = jnp.full(len(flat), -jnp.inf, flat.dtype)
+    best = _fold_pages(
+        score, 0, count, size, lambda best, scores, _: jnp.maximum(best, scores.max(axis=1)), worst
+    )
+    return best.reshape(rows.shape[:-1])
+
+
+def best_vectors(rows: jax.Array, vectors: jax.Array, count: Count) -> jax.Array:
+    """The first vector in use that has the largest product with each row: [..., S] to [...]."""
+    score, flat, size = _paged_products(rows, vectors)
+    _, winner = best_in_pages(score, 0, count, size, flat)
     return winner.reshape(rows.shape[:-1])
 
 
@@ -119,6 +135,6 @@ def select(
 
 def assemble(tables: Tables, vectors: jax.Array, actions: jax.Array, links: jax.Array) -> jax.Array:
     """The value of taking each of [...] actions and then following its [..., Z] links: [..., S]."""
-    linked = vectors.at[links].get(mode="promise_in_bounds")  # [..., Z, S']
+    linked = take(vectors, links)  # [..., Z, S']
     future = tables.pull(tables.weigh_each(linked, actions).sum(axis=-2), actions)
     return tables.reward[actions] + tables.discount * future

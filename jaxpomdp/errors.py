@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import types
 
 
 class InputError(ValueError):
@@ -47,6 +48,6 @@ def require_amount(name: str, value: object) -> float:
     return float(value)
 
 
-def require_type(name: str, value: object, kind: type, source: str) -> None:
+def require_type(name: str, value: object, kind: type | types.UnionType, source: str) -> None:
     if not isinstance(value, kind):
         raise InputError(f"{name} must be {source}, not {type(value).__name__}.")

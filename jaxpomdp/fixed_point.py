@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 _MEMORY = 8  # past steps that Anderson acceleration combines
+_MOST_REMEMBERED = 1 << 24  # numbers in those steps
 _NOISE = 16 * np.finfo(np.float64).eps
 
 
@@ -32,8 +33,9 @@ def iterates(
     Extrapolation can stray on a backup with a max. It then gives way, for a growing number of
     steps, to plain iteration from the best point so far, which always contracts.
     """
-    residual_steps, image_steps = np.empty((2, _MEMORY, point.size))
-    gram = np.zeros((_MEMORY, _MEMORY))
+    depth = int(np.clip(_MOST_REMEMBERED // point.size, 1, _MEMORY))
+    residual_steps, image_steps = np.empty((2, depth, point.size))
+    gram = np.zeros((depth, depth))
     best_size, best_image = np.inf, point
     previous: tuple[np.ndarray, np.ndarray] | None = None
     stored = misses = plain_steps = failures = 0
@@ -59,8 +61,8 @@ def iterates(
             continue
         point = image
         if previous is not None:
-            slot, stored = stored % _MEMORY, stored + 1
-            used = min(stored, _MEMORY)
+            slot, stored = stored % depth, stored + 1
+            used = min(stored, depth)
             residual_steps[slot], image_steps[slot] = (
                 residual - previous[0],
                 (image - previous[1]).ravel(),

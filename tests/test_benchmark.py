@@ -99,7 +99,7 @@ def test_resuming_retries_failures_extends_the_grid_and_keeps_other_rows(solves,
     first = benchmark(methods={"flaky": flaky}, time_limit=1)
     assert first.runs[1].error.startswith(type(error).__name__)
     solves.clear()
-    second = benchmark(methods={"flaky": flaky}, seeds=3, time_limit=1.0, memory=4e9)
+    second = benchmark(methods={"flaky": flaky}, seeds=3, time_limit=1.0, memory=None)
     assert [call["seed"] for call in solves] == [1, 2]
     assert second.runs[0] == first.runs[0]
     assert [run.model for run in benchmark("m.pomdp", seeds=1).runs] == ["m.pomdp"]
@@ -199,7 +199,7 @@ def test_what_a_model_lets_be_seen_is_part_of_it(solves, tiger):
         ({"models": {"a": "tiger", "b": 3}}, "must be a Model"),
         ({"models": []}, "at least one model"),
         ({"seed": 1}, "unknown setting 'seed'"),
-        ({"memory": None}, "memory must be"),
+        ({"memory": -1}, "memory must be"),
         ({"seeds": [0, -1]}, "each seed must be"),
         ({"episodes": -1}, "episodes must be"),
         ({"discount": 1}, "below 1"),

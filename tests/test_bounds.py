@@ -7,7 +7,7 @@ from models import cases, distributions
 import jaxpomdp as jp
 from jaxpomdp import reference
 from jaxpomdp.bounds.ceiling import Ceiling
-from jaxpomdp.bounds.pessimistic import blind_graph
+from jaxpomdp.bounds.pessimistic import blind_values
 
 
 @given(cases())
@@ -37,7 +37,7 @@ def test_every_unconverged_step_is_a_bound(case):
     for _ in ceiling.steps("tib", 1e-3):
         assert ceiling.at_start >= limits[0]
         assert (ceiling.at(beliefs) >= limits).all()
-    assert (blind_graph(model, max_steps=2)[0].vectors <= reference.blind(dense)).all()
+    assert (blind_values(model.exact, 1, max_steps=2) <= reference.blind(dense)[1]).all()
 
 
 def test_published_bounds_on_tiger(tiger):

@@ -12,7 +12,9 @@ from models import cases
 
 import jaxpomdp as jp
 from jaxpomdp import reference
+from jaxpomdp.model.blocks import Blocks
 from jaxpomdp.policy.evaluation import Evaluation
+from jaxpomdp.policy.nodes import Nodes
 
 
 def random_graph(model, rng, nodes=7):
@@ -36,10 +38,10 @@ def test_verify_is_true_whatever_the_stored_vectors(case, error):
 def test_evaluation_matches_the_oracle(case):
     model, dense, rng = case
     actions, links = random_graph(model, rng, 20)
-    evaluation = Evaluation(model.exact, np.zeros((20, model.num_states)), actions, links)
-    list(evaluation.passes(1e-11))
+    nodes = Nodes(np.zeros((20, model.num_states)), 0 * actions, actions, links)
+    list(Evaluation(Blocks.of(model.exact), nodes).passes(1e-11))
     np.testing.assert_allclose(
-        evaluation.vectors, reference.graph_values(dense, actions, links), atol=1e-8
+        nodes.vectors, reference.graph_values(dense, actions, links), atol=1e-8
     )
 
 
@@ -109,7 +111,7 @@ def test_the_wrong_model_is_refused(saved, tiger, other, message):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("jaxpomdp_policy_version", lambda v: v + 1, "version 2; upgrade"),
+        ("jaxpomdp_policy_version", lambda v: 3, "version 3; upgrade"),
         ("links", lambda v: v + 100, "out of range"),
         ("links", lambda v: v - 1, "node -1 is out of range"),
         ("links", lambda v: v[1:], "links has shape"),

@@ -47,9 +47,9 @@ def test_bounds_enclose_a_brute_force_search(case, method):
     assert floor >= reference.optimal_value(dense, dense.start, 3, reference.blind(dense)) - 1e-2
 
 
-def test_tiger_stalls_at_its_optimum(tiger, solved_tiger):
-    assert solved_tiger.status == "stalled"
-    assert 19.371 <= solved_tiger.lower <= TIGER + 1e-9 < solved_tiger.upper < 49.61
+def test_tiger_closes_at_its_optimum(tiger, solved_tiger):
+    assert solved_tiger.status == "gap"
+    assert TIGER - 1e-3 <= solved_tiger.lower <= TIGER + 1e-9 < solved_tiger.upper < TIGER + 1e-3
     assert solved_tiger.backups > solved_tiger.num_beliefs >= 3
     assert 3 <= solved_tiger.num_vectors <= len(solved_tiger.policy.actions) + 10 < 100
     assert solved_tiger.upper_at(tiger.start) == pytest.approx(solved_tiger.upper)
@@ -70,7 +70,8 @@ def test_scaled_and_shifted_rewards(tiger, scale, shift):
     floor, ceiling = sorted(
         (bound - 20 * shift) / scale for bound in (solution.lower, solution.upper)
     )
-    assert 19.371 <= floor <= TIGER + 1e-8 < ceiling < 49.61
+    assert 19.37 <= floor <= TIGER + 1e-8
+    assert TIGER - 1e-8 <= ceiling < 19.373
 
 
 def test_a_discount_close_to_one(tiger):
@@ -166,7 +167,9 @@ def test_a_small_memory_budget_caps_the_search(method):
 
 
 @pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_returns_the_best_so_far(tiger, presses):
+def test_ctrl_c_returns_the_best_so_far(presses):
+    model = jp.load("maze")
+
     def press(search):
         for _ in range(presses * (search.round == 5)):
             signal.raise_signal(signal.SIGINT)
@@ -174,13 +177,13 @@ def test_ctrl_c_returns_the_best_so_far(tiger, presses):
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        solution = jp.solve(tiger, expand=press)
+        solution = jp.solve(model, expand=press)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, previous)
     assert (solution.status, solution.rounds) == ("interrupted", 5)
-    assert solution.lower > 0
-    assert_sound(tiger, solution)
+    assert solution.lower > jp.bounds.blind(model).value(model.start)
+    assert_sound(model, solution)
 
 
 def test_a_callback_sees_certified_solutions_and_can_stop(tiger):

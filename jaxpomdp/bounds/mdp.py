@@ -11,6 +11,8 @@ from jaxpomdp.fixed_point import Iterate, iterates, last
 from jaxpomdp.model import Exact, Model, checks
 
 _DIRECT_UP_TO_STATES = 1500  # up to here a dense solve is quick at any discount
+_RISING_FROM = 100_000  # actions x states
+_MOST_RISES = 60
 
 
 class MDPSolution(NamedTuple):
@@ -21,14 +23,47 @@ class MDPSolution(NamedTuple):
 
 def q_backup(exact: Exact, values: np.ndarray) -> np.ndarray:
     """[S] to [A, S]."""
-    return exact.reward + exact.discount * (exact.transition @ values).reshape(exact.reward.shape)
+    q_values = (exact.transition @ (exact.discount * values)).reshape(exact.reward.shape)
+    q_values += exact.reward
+    return q_values
 
 
-def value_iterates(exact: Exact, tolerance: float) -> Iterator[Iterate]:
+def rising_values(exact: Exact) -> Iterator[np.ndarray]:
+    """Guesses at the [S] optimal values, for a large model that has absorbing states.
+
+    Each action builds on the last one's result, and one that never moves needs no second look.
+    Where episodes end, this is exact long before value iteration has settled.
+    """
+    if exact.reward.size < _RISING_FROM:
+        return
+    values, moving = np.full(len(exact.start), -np.inf), []
+    for reward, move in zip(exact.reward, exact.moves, strict=True):
+        stays = move.diagonal() == 1
+        np.maximum(values, reward / (1 - exact.discount), where=stays, out=values)
+        moving += [] if stays.all() else [(reward, move)]
+    if np.isinf(values).all():
+        return
+    np.maximum(values, exact.reward.min() / (1 - exact.discount), out=values)
+    for _ in range(_MOST_RISES):
+        before = values.sum()
+        for reward, move in moving:
+            future = move @ values
+            future *= exact.discount
+            future += reward
+            np.maximum(values, future, out=values)
+        yield values
+        if values.sum() - before <= 1e-9 * exact.reward_scale * len(values):
+            return
+
+
+def value_iterates(
+    exact: Exact, tolerance: float, guess: np.ndarray | None = None
+) -> Iterator[Iterate]:
     """Iterates on [S], ending within `tolerance` of the optimal values."""
-    start = np.full(len(exact.start), exact.reward.max(axis=0).mean() / (1 - exact.discount))
+    if guess is None:
+        guess = np.full(len(exact.start), exact.reward.max(axis=0).mean() / (1 - exact.discount))
     return iterates(
-        lambda v: q_backup(exact, v).max(axis=0), start, tolerance * (1 - exact.discount)
+        lambda v: q_backup(exact, v).max(axis=0), guess, tolerance * (1 - exact.discount)
     )
 
 

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxpomdp.bounds.ceiling import Ceiling, Stage
-from jaxpomdp.bounds.pessimistic import blind_graph
+from jaxpomdp.bounds.pessimistic import blind_nodes
+from jaxpomdp.bounds.sawtooth import Sawtooth
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, checks
+from jaxpomdp.model.blocks import Blocks, Layout
 from jaxpomdp.policy.graph import PolicyGraph
 
 _TOLERANCE = 1e-7  # as a share of the rewards' scale
@@ -21,11 +23,15 @@ class Bound:
 
     model: Model
     ceiling: Ceiling = dataclasses.field(repr=False)
+    sawtooth: Sawtooth | None = dataclasses.field(default=None, repr=False)
 
     def value(self, belief: Any) -> np.ndarray:
         """The bound at concrete [..., S] beliefs: [...]."""
         beliefs = np.asarray(checks.beliefs(belief, self.model.states))
-        values = self.ceiling.at(beliefs.reshape(-1, self.model.num_states))
+        rows = beliefs.reshape(-1, self.model.num_states)
+        values = self.ceiling.at(rows)
+        if self.sawtooth is not None:
+            values = np.minimum(values, self.sawtooth.at(rows))
         return self.model.sign * values.reshape(beliefs.shape[:-1])[()]
 
 
@@ -42,7 +48,10 @@ def _converged(model: Model, stage: Stage) -> Bound:
 def blind(model: Model) -> PolicyGraph:
     """The best action repeated for ever: a policy that earns its own `value` at any belief."""
     model.require_discounted()
-    return blind_graph(model)[0]
+    observed, states = model.exact.observed, model.num_states
+    layout = Layout.whole(states) if observed is None else Layout.of(observed)
+    nodes, publish = blind_nodes(model, Blocks.of(model.exact, layout), [*range(model.num_actions)])
+    return publish(nodes)[0]
 
 
 def qmdp(model: Model) -> Bound:

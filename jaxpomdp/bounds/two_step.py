@@ -6,6 +6,7 @@ With b[s,a,o] the posterior after a and o from a known state s,
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +16,7 @@ from jaxpomdp.arrays import batches
 from jaxpomdp.fixed_point import iterates
 from jaxpomdp.model import Exact
 from jaxpomdp.model.exact import DENSE_FROM
+from jaxpomdp.model.outcomes import count_outcomes, outcomes
 
 # Posteriors that differ only by rounding are merged by cutting this many bits off each entry.
 # That moves a value by at most _CUT of the largest one, which the bound adds back.
@@ -35,19 +37,17 @@ class Posteriors:
     def bytes_needed(exact: Exact) -> int:
         """An upper estimate, from the sizes alone, of the memory that the bound takes."""
         actions = len(exact.reward)
-        observations_after = np.count_nonzero(exact.likelihood, axis=1)  # [A, S']
-        entries = sum(
-            observations_after[a, move.indices].sum() for a, move in enumerate(exact.moves)
-        )
+        entries = count_outcomes(exact)
         rows = min(entries, exact.likelihood.size)
         return int(64 * entries + 8 * actions * (2 * exact.likelihood.size + 28 * rows))
 
     @classmethod
     def of(cls, exact: Exact) -> "Posteriors":
-        joint = exact.one_step_joint()  # [A x Z x S, S']
+        joint = outcomes(exact).tocsr()  # [A x Z x S, S']
         chance = joint.sum(axis=1)
         possible = np.flatnonzero(chance)
         beliefs = joint[possible]
+        beliefs.eliminate_zeros()
         beliefs.data /= np.repeat(chance[possible], np.diff(beliefs.indptr))
         bits = beliefs.data.view(np.int64)
         bits[:] = (bits + (1 << _CUT_BITS - 1)) >> _CUT_BITS << _CUT_BITS
@@ -59,18 +59,32 @@ class Posteriors:
         by_state = (table.reshape(exact.likelihood.shape).T.copy() for table in (chance, which))
         return cls(exact, distinct, *by_state)
 
-    def look_ahead(
-        self, q_values: np.ndarray, beliefs: scipy.sparse.csr_array | np.ndarray
+    def weighed(self, q_values: np.ndarray) -> np.ndarray:
+        """P(o|s,a) Q(b[s,a,o], c), as [S, C x Z x A], given [P, A] values of Q."""
+        weighed = self.chance[:, None] * np.moveaxis(q_values.T[:, self.which], 0, 1)
+        return np.ascontiguousarray(weighed).reshape(len(weighed), -1)
+
+    def terms(
+        self, weighed: np.ndarray, beliefs: scipy.sparse.csr_array | np.ndarray
     ) -> np.ndarray:
-        """The right-hand side above at [N, S] beliefs, [N, A], given [P, A] values of Q."""
-        states, observations, actions = self.chance.shape
-        weighed = self.chance[:, None] * np.moveaxis(q_values.T[:, self.which], 0, 1)  # [S,C,Z,A]
-        weighed = np.ascontiguousarray(weighed).reshape(states, -1)
-        future = np.empty((beliefs.shape[0], actions))
-        for batch in batches(len(future), weighed.shape[1]):
+        """The terms of the sum over o above, at [N, S] beliefs: [N, Z, A]."""
+        _, observations, actions = self.chance.shape
+        terms = np.empty((beliefs.shape[0], observations * actions))
+        for batch in batches(len(terms), weighed.shape[1]):
             sums = (beliefs[batch] @ weighed).reshape(-1, actions, observations * actions)
-            best = sums.max(axis=1).reshape(-1, observations, actions)
-            np.einsum("nza->na", best, out=future[batch])
+            sums.max(axis=1, out=terms[batch])
+        return terms.reshape(-1, observations, actions)
+
+    def look_ahead(
+        self, weighed: np.ndarray, beliefs: scipy.sparse.csr_array | np.ndarray
+    ) -> np.ndarray:
+        """The right-hand side above at [N, S] beliefs: [N, A]."""
+        future = np.concatenate(
+            [
+                np.einsum("nza->na", self.terms(weighed, beliefs[batch]))
+                for batch in batches(beliefs.shape[0], self.chance[0].size, 1 << 20)
+            ]
+        )
         return beliefs @ self.exact.reward.T + self.exact.discount * future
 
 
@@ -89,10 +103,21 @@ class TwoStepBound:
     posteriors: Posteriors
     q_values: np.ndarray  # [P, A] at or above the optimal ones
 
-    def at(self, beliefs: np.ndarray) -> np.ndarray:
+    @functools.cached_property
+    def _weighed(self) -> np.ndarray:
+        return self.posteriors.weighed(self.q_values)
+
+    @functools.cached_property
+    def rounding(self) -> float:
+        return _rounding(self.posteriors.exact, self.q_values)
+
+    def at(self, beliefs: scipy.sparse.csr_array | np.ndarray) -> np.ndarray:
         """An upper bound on the optimal reward at [N, S] beliefs: [N]."""
-        q_values = self.posteriors.look_ahead(self.q_values, beliefs)
-        return q_values.max(axis=1) + _rounding(self.posteriors.exact, self.q_values)
+        return self.posteriors.look_ahead(self._weighed, beliefs).max(axis=1) + self.rounding
+
+    def after(self, beliefs: np.ndarray) -> np.ndarray:
+        """[N, Z, A] bounds on each successor's value times its chance."""
+        return self.posteriors.terms(self._weighed, beliefs) + self.rounding
 
 
 def _rounding(exact: Exact, q_values: np.ndarray) -> float:
@@ -107,7 +132,7 @@ def tib_sequence(
     """True bounds that approach TIB, starting from [A, S] values such as FIB's."""
     exact, beliefs = posteriors.exact, posteriors.beliefs
     for iterate in iterates(
-        lambda q: posteriors.look_ahead(q, beliefs),
+        lambda q: posteriors.look_ahead(posteriors.weighed(q), beliefs),
         beliefs @ q_values.T,
         tolerance * (1 - exact.discount),
     ):

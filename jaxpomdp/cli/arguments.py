@@ -40,6 +40,9 @@ def parse() -> argparse.Namespace:
     _add_limits(add, "seconds, start-up included")
     add("--method", default="auto", metavar="M", help="auto (the default), pbvi or perseus")
     add("--seed", type=int, default=0, metavar="N")
+    add("--resume", metavar="FILE", help="go on from a checkpoint or a policy")
+    add("--checkpoint", metavar="FILE", help="default: beside the policy, if --time is over 120")
+    add("--checkpoint-every", type=float, default=60, metavar="S", help="default: 60")
 
     add = command(commands.simulate)
     add("--policy", required=True, help="a file from solve, or qmdp or most-likely-state")
@@ -84,5 +87,10 @@ def _add_limits(add: Callable[..., Any], time_help: str) -> None:
     add("--gap", type=float, metavar="G", help="stop at this upper - lower (0.001)")
     add("--relative-gap", type=float, default=0, metavar="G", help="or this share of the optimum")
     add("--max-rounds", type=int, metavar="N", help="stop after these; repeatable for a seed")
-    add("--memory", type=float, default=4, metavar="GB", help="the search's budget (4)")
+    add(
+        "--memory",
+        type=float,
+        metavar="GB",
+        help="the search's budget; default: a third of the RAM, 4 at least",
+    )
     add("--beliefs", type=int, metavar="N", help="the most beliefs to hold")

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jaxpomdp as jp
+from jaxpomdp.cli.commands import gigabytes
 from jaxpomdp.cli.output import Result, bounds_text, print_progress
-from jaxpomdp.errors import InputError, printable, require_amount
+from jaxpomdp.errors import InputError, printable
 
 if TYPE_CHECKING:
     from jaxpomdp.experiments import Run
@@ -21,11 +22,11 @@ def benchmark(
     output: str,
     methods: list[str],
     expands: list[str],
-    memory: float,
+    memory: float | None,
     **settings: Any,
 ) -> Result:
     """Solve models x methods x seeds into a CSV, and print the means. Run it again to resume."""
-    settings["memory"] = 1e9 * require_amount("--memory", memory)
+    settings["memory"] = gigabytes(memory)
     with contextlib.redirect_stdout(sys.stderr):  # what a user's function prints is no result
         chosen = {name: name.strip() for name in methods} | {
             name: _imported(name) for name in expands

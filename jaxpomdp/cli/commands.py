@@ -13,6 +13,8 @@ from jaxpomdp.cli.output import AtLeast, AtMost, Result, live_progress
 from jaxpomdp.errors import file_error, require_amount
 from jaxpomdp.saving import require_writable
 
+_LONG_SOLVE = 120  # seconds
+
 
 def info(source: str, discount: float | None) -> Result:
     """Check a model and print its sizes."""
@@ -35,15 +37,24 @@ def solve(
     discount: float | None,
     output: str | None,
     time_limit: float | None,
-    memory: float,
+    memory: float | None,
+    checkpoint: str | None,
     **settings: Any,
 ) -> Result:
     """Find a policy and bounds on the optimal value. Ctrl-C keeps the best so far."""
-    output = _free_name(source) if output is None else output
-    require_writable(output)
-    if os.path.exists(source) and os.path.exists(output) and os.path.samefile(source, output):
-        raise file_error(output, "the policy would overwrite the model.")
-    settings["memory"] = 1e9 * require_amount("--memory", memory)
+    if output is None:
+        name = Path(Path(source).name.removesuffix(".gz")).stem
+        output = _free_name(name.replace(":", "-").replace(",", "-"), "policy")
+    if checkpoint is None and time_limit is not None and time_limit > _LONG_SOLVE:
+        checkpoint = _free_name(output.removesuffix(".npz").removesuffix(".policy"), "checkpoint")
+    for kind, path in ("policy", output), ("checkpoint", checkpoint):
+        if path is not None:
+            require_writable(path)
+            if os.path.exists(source) and os.path.exists(path) and os.path.samefile(source, path):
+                raise file_error(path, f"the {kind} would overwrite the model.")
+    if checkpoint is not None and os.path.realpath(checkpoint) == os.path.realpath(output):
+        raise file_error(output, "the policy would overwrite the checkpoint.")
+    settings.update(memory=gigabytes(memory), checkpoint=checkpoint)
     with live_progress() as show:
         model = jp.load(source, discount=discount, discounted=True)
         solver = jp.solve  # imported before the clock is read
@@ -60,7 +71,7 @@ def solve(
         "seconds": math.ceil(1000 * (time.perf_counter() - STARTED)) / 1000,
         "policy": output,
         "nodes": len(solution.policy.actions),
-    }
+    } | ({"checkpoint": checkpoint} if checkpoint else {})
     details = {
         "device": solution.device,
         "devices": 1,
@@ -74,11 +85,14 @@ def solve(
     return Result(summary, details)
 
 
-def _free_name(source: str) -> str:
-    """A policy file's name in the working folder, such that no earlier policy is lost."""
-    name = Path(Path(source).name.removesuffix(".gz")).stem.replace(":", "-").replace(",", "-")
+def gigabytes(memory: float | None) -> float | None:
+    return None if memory is None else 1e9 * require_amount("--memory", memory)
+
+
+def _free_name(stem: str, kind: str) -> str:
+    """A file's name such that no earlier one is lost."""
     numbers = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
-    paths = (f"{name}{number}.policy.npz" for number in numbers)
+    paths = (f"{stem}{number}.{kind}.npz" for number in numbers)
     return next(path for path in paths if not os.path.lexists(path))
 
 

@@ -124,19 +124,6 @@ class Exact:
         """Over all transitions. Each row adds 1, so row r covers r to r + 1."""
         return self.transition.data.cumsum()
 
-    def one_step_joint(self) -> scipy.sparse.csr_array:
-        """P(observation, next state | action, state), as [A x Z x S, S']."""
-        blocks = [
-            scipy.sparse.csr_array(
-                (move.data * seen[move.indices], move.indices, move.indptr), move.shape, copy=True
-            )
-            for move, likelihood in zip(self.moves, self.likelihood, strict=True)
-            for seen in likelihood
-        ]
-        for block in blocks:
-            block.eliminate_zeros()
-        return scipy.sparse.vstack(blocks, format="csr")
-
     @functools.cached_property
     def _largest_reward(self) -> float:
         return max(self.reward.max(), -self.reward.min())

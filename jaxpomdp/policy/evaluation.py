@@ -5,17 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxpomdp.arrays import batches
 from jaxpomdp.fixed_point import iterates
-from jaxpomdp.model import Exact
-from jaxpomdp.model.exact import by_action
-from jaxpomdp.policy.certificate import backup_through
+from jaxpomdp.model.blocks import Blocks
+from jaxpomdp.policy.nodes import Nodes
 
 
-def pass_work(exact: Exact, nodes: int, unknowns: int) -> float:
+def pass_work(blocks: Blocks, nodes: int, unknowns: int) -> float:
     """The nominal seconds of arithmetic in one pass."""
-    actions, observations, states = exact.likelihood.shape
-    moves = min(exact.transition.nnz / actions, states**2 / 8)
-    return 1e-9 * (nodes * ((observations + 4) * states + moves) + 16 * unknowns * states)
+    return nodes * blocks.backup_work + 2.5e-8 * unknowns * blocks.layout.width
 
 
 class Evaluation:
@@ -23,32 +21,29 @@ class Evaluation:
     unknowns. A graph that records value iteration has few of those, and settles in few passes.
     """
 
-    def __init__(self, exact: Exact, guess: np.ndarray, actions: np.ndarray, links: np.ndarray):
-        self._exact = exact
-        self.vectors = guess.copy()  # [K, S]
-        looks_ahead = links >= np.arange(len(links))[:, None]
-        self._unknown = np.unique(links[looks_ahead])
+    def __init__(self, blocks: Blocks, nodes: Nodes) -> None:
+        """The nodes' vectors are the first guess, and are improved in place."""
+        self._blocks, self._vectors = blocks, nodes.vectors
+        looks_ahead = nodes.links >= np.arange(len(nodes.links))[:, None]
+        self._unknown = np.unique(nodes.links[looks_ahead])
         self._layers = [
-            [
-                (action, layer[rows], links[layer[rows]])
-                for action, rows in by_action(actions[layer])
-            ]
-            for layer in _layers(np.where(looks_ahead, -1, links))
+            (layer[batch], *(column[layer[batch]] for column in nodes[1:]))
+            for layer in _layers(np.where(looks_ahead, -1, np.maximum(nodes.links, -1)))
+            for batch in batches(len(layer), blocks.layout.width)
         ]
-        calls = 4 + sum(map(len, self._layers))
-        self.work_per_pass = 2e-5 * calls + pass_work(exact, len(actions), len(self._unknown))
+        calls = 1.5e-4 * (1 + len(self._layers))
+        self.work_per_pass = calls + pass_work(blocks, len(nodes.links), len(self._unknown))
 
     def passes(self, tolerance: float) -> Iterator[float]:
-        """Improve `vectors`, yielding after each pass, until no residual exceeds `tolerance`."""
-        for iterate in iterates(self._pass, self.vectors[self._unknown], tolerance):
+        """Yield after each pass, until no residual exceeds `tolerance`."""
+        for iterate in iterates(self._pass, self._vectors[self._unknown], tolerance):
             yield max(iterate.most, -iterate.least)
 
     def _pass(self, unknowns: np.ndarray) -> np.ndarray:
-        self.vectors[self._unknown] = unknowns
-        for layer in self._layers:
-            for action, nodes, links in layer:
-                self.vectors[nodes] = backup_through(self._exact, self.vectors, action, links)
-        return self.vectors[self._unknown]
+        self._vectors[self._unknown] = unknowns
+        for nodes, *choices in self._layers:
+            self._vectors[nodes] = self._blocks.back_up(self._vectors, *choices)
+        return self._vectors[self._unknown]
 
 
 def _layers(needs: np.ndarray) -> list[np.ndarray]:

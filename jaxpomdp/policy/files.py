@@ -4,24 +4,28 @@ import os
 import tokenize
 import zipfile
 import zlib
+from typing import Any
 
 import numpy as np
 
 from jaxpomdp.errors import InputError, file_error
 from jaxpomdp.model import Exact, Model, require_model
+from jaxpomdp.policy.block_graph import BlockGraph, BlockVectors
 from jaxpomdp.policy.graph import PolicyGraph, require_graph
 from jaxpomdp.saving import replacing
 
-FORMAT_VERSION = 1
 MAX_BYTES = 16 << 30  # once unpacked
-_KINDS = {
-    "vectors": "f",
-    "actions": "i",
-    "links": "i",
-    "objective": "U",
-    "discount": "f",
-    "fingerprint": "f",
+Forms = dict[str, tuple[str, int]]  # each array's kind and number of axes
+_PLAIN: Forms = {
+    "vectors": ("f", 2),
+    "actions": ("i", 1),
+    "links": ("i", 2),
+    "objective": ("U", 0),
+    "discount": ("f", 0),
+    "fingerprint": ("f", 3),
 }
+_BY_BLOCK = {"blocks": ("i", 1), "states": ("i", 2), "elsewhere": ("f", 0), "wide": ("f", 2)}
+_FORMS_BY_VERSION = {1: _PLAIN, 2: _PLAIN | _BY_BLOCK}
 _TABLES = ("transitions", "observation probabilities", "rewards", "rewards")
 _SAME_WITHIN = 1e-6  # wide enough for a model that has been through float32
 _DAMAGE = (
@@ -49,43 +53,62 @@ def fingerprint(exact: Exact) -> np.ndarray:
             [(seen @ table @ rows, np.linalg.norm(table)) for table in exact.likelihood],
             [(reward @ rows, np.linalg.norm(reward)) for reward in exact.reward],
             # Compressed, or one huge penalty would hide a change to any other reward.
-            [(reward @ rows, np.linalg.norm(reward)) for reward in np.arcsinh(exact.reward)],
+            [(reward @ rows, np.linalg.norm(reward)) for reward in map(np.arcsinh, exact.reward)],
         ]
     )
 
 
 def save_policy(path: str | os.PathLike[str], model: Model, policy: PolicyGraph) -> None:
     """Write `policy` to exactly `path`, atomically: an existing file survives any failure."""
+    save_with_extras(path, model, policy, {})
+
+
+def save_with_extras(
+    path: str | os.PathLike[str], model: Model, policy: PolicyGraph, extras: dict[str, np.ndarray]
+) -> None:
     require_graph(model, policy)
+    arrays: dict[str, Any] = policy.stored._asdict() if isinstance(policy, BlockGraph) else {}
+    vectors = arrays.pop("narrow") if arrays else policy.vectors
+    arrays |= extras
     with replacing(path) as file:
         np.savez(
             file,
-            jaxpomdp_policy_version=FORMAT_VERSION,
-            vectors=np.asarray(policy.vectors, np.float64),
+            jaxpomdp_policy_version=2 if isinstance(policy, BlockGraph) else 1,
+            vectors=np.asarray(vectors, np.float64),
             actions=np.asarray(policy.actions, np.int32),
             links=np.asarray(policy.links, np.int32),
             objective=model.objective,
             discount=model.exact.discount,
             fingerprint=fingerprint(model.exact),
+            **arrays,
         )
 
 
 def load_policy(path: str | os.PathLike[str], model: Model) -> PolicyGraph:
     """The policy at `path`, provided that it was made for `model`. Only the start may differ."""
+    return load_with_extras(path, model, {})[0]
+
+
+def load_with_extras(
+    path: str | os.PathLike[str], model: Model, extras: Forms
+) -> tuple[PolicyGraph, dict[str, np.ndarray] | None]:
+    """Also these further arrays, if the file has any of them."""
     require_model(model)
     try:
-        stored = _read(path)
-        _require_same_model(stored, model)
-        policy = PolicyGraph(
-            stored["vectors"], stored["actions"], stored["links"], objective=model.objective
-        )
+        stored = _read(path, extras)
+        graph = stored["actions"], stored["links"]
+        policy = PolicyGraph(stored["vectors"], *graph, objective=model.objective)
+        if "wide" in stored:
+            vectors = BlockVectors(stored["vectors"], *(stored[name] for name in _BY_BLOCK))
+            policy = BlockGraph(vectors, *graph, model.objective)
+        _require_same_model(stored, policy.shape[1], model)
         policy.check_fits(model)
     except InputError as error:
         raise file_error(path, error) from None
-    return policy
+    return policy, {name: stored[name] for name in extras if name in stored} or None
 
 
-def _read(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+def _read(path: str | os.PathLike[str], extras: Forms) -> dict[str, np.ndarray]:
     not_a_policy = InputError("this is not a jaxpomdp policy file, or it is damaged.")
     try:
         with zipfile.ZipFile(path) as archive:
@@ -97,30 +120,34 @@ def _read(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
                     return np.lib.format.read_array(member, allow_pickle=False)
 
             version = array("jaxpomdp_policy_version").item()
-            if version != FORMAT_VERSION:
+            if version not in _FORMS_BY_VERSION:
                 raise InputError(f"its format is version {version!r}; upgrade jaxpomdp to read it.")
-            stored = {name: array(name) for name in _KINDS}
+            has_extras = any(f"{name}.npy" in archive.namelist() for name in extras)
+            forms = _FORMS_BY_VERSION[version] | (extras if has_extras else {})
+            stored = {name: array(name) for name in forms}
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}.") from None
     except (KeyError, MemoryError, *_DAMAGE):
         raise not_a_policy from None
-    kinds = {name: array.dtype.kind for name, array in stored.items()}
-    if kinds != _KINDS or [array.ndim for array in stored.values()] != [2, 1, 2, 0, 0, 3]:
+    if {name: (array.dtype.kind, array.ndim) for name, array in stored.items()} != forms:
         raise not_a_policy
     return stored
 
 
-def _require_same_model(stored: dict[str, np.ndarray], model: Model) -> None:
+def _require_same_model(stored: dict[str, np.ndarray], states: int, model: Model) -> None:
     def refuse(difference: str) -> InputError:
         return InputError(f"the policy was made for another model: {difference}.")
 
     ours, theirs = fingerprint(model.exact), stored["fingerprint"]
-    sizes = stored["vectors"].shape[1], theirs.shape[1], stored["links"].shape[1]
-    for size, names in zip(sizes, model.axes, strict=True):
-        if size != len(names):
-            raise refuse(f"it has {size} {names.kind}s, not {len(names)}")
+    for kind, size, wanted in (
+        ("states", states, model.num_states),
+        ("actions", theirs.shape[1], model.num_actions),
+        ("observations", stored["links"].shape[1], model.num_signals),
+    ):
+        if size != wanted:
+            raise refuse(f"it has {size} {kind}, not {wanted}")
     if stored["objective"] != model.objective or theirs.shape != ours.shape:
         raise refuse(f"it has no {model.objective}s")
     differs = ~(np.abs(ours - theirs) <= _SAME_WITHIN * ours[..., 1:])

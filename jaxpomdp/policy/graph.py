@@ -3,11 +3,11 @@
 import dataclasses
 
 import jax
-import numpy as np
 
 from jaxpomdp.arrays import Array
 from jaxpomdp.errors import require_type
 from jaxpomdp.model import Model, Names, checks, require_model
+from jaxpomdp.model.blocks import Layout
 from jaxpomdp.policy.vectors import AlphaVectors
 
 
@@ -22,6 +22,11 @@ class PolicyGraph(AlphaVectors):
 
     links: Array  # [K, Z]
 
+    @property
+    def layout(self) -> Layout:
+        """The blocks that the vectors are stored by."""
+        return Layout.whole(self.shape[1])
+
     def check_fits(self, model: Model) -> None:
         super().check_fits(model)
         nodes = Names("node", len(self.actions))
@@ -30,19 +35,7 @@ class PolicyGraph(AlphaVectors):
         nodes.indices(self.links)
 
 
-def require_graph(model: Model, policy: PolicyGraph) -> None:
+def require_graph(model: Model, policy: PolicyGraph, name: str = "policy") -> None:
     require_model(model)
-    require_type("policy", policy, PolicyGraph, "a PolicyGraph, such as solution.policy")
+    require_type(name, policy, PolicyGraph, "a PolicyGraph, such as solution.policy")
     policy.check_fits(model)
-
-
-def reachable(links: np.ndarray, roots: np.ndarray) -> np.ndarray:
-    """The nodes that [K, Z] links lead to from `roots`, in order. A link of -1 leads nowhere."""
-    seen = np.zeros(len(links) + 1, bool)
-    seen[-1] = True
-    frontier = roots
-    while frontier.size:
-        seen[frontier] = True
-        targets = links[frontier].ravel()
-        frontier = np.unique(targets[~seen[targets]])
-    return np.flatnonzero(seen[:-1])

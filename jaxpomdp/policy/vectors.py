@@ -26,7 +26,12 @@ class AlphaVectors:
     )
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(vectors={np.shape(self.vectors)}, {self.objective})"
+        return f"{type(self).__name__}(vectors={self.shape}, {self.objective})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(K, S)"""
+        return np.shape(self.vectors)
 
     def value(self, belief: Any) -> Array:
         """The value at [..., S] beliefs, [...], as a reward or a cost like the model's."""
@@ -55,18 +60,26 @@ class AlphaVectors:
 
     def check_fits(self, model: Model) -> None:
         """Refuse a policy whose sizes or objective are not this model's."""
-        count = len(self.actions)
-        if count == 0:
+        if len(self.actions) == 0:
             raise InputError("the policy has no vectors.")
-        shape = (count, model.num_states)
-        checks.require_shape("the policy", self.vectors.shape, shape, "vector, state")
-        if not (is_traced(self.vectors) or float(np.abs(self.vectors).max()) < 1e200):
-            raise InputError("the policy's vectors are not all finite and of a sensible size.")
+        self._check_vectors(model)
         model.actions.indices(self.actions)
         if self.objective != model.objective:
             raise InputError(
                 f"the policy is for {self.objective}s, and the model has {model.objective}s."
             )
+
+    def _check_vectors(self, model: Model) -> None:
+        shape = (len(self.actions), model.num_states)
+        checks.require_shape("the policy", self.vectors.shape, shape, "vector, state")
+        require_sensible(self.vectors)
+
+
+def require_sensible(vectors: Array) -> None:
+    if vectors.size and not is_traced(vectors):
+        least, most = float(vectors.min()), float(vectors.max())
+        if not -1e200 < least <= most < 1e200:
+            raise InputError("the policy's vectors are not all finite and of a sensible size.")
 
 
 @jax.jit

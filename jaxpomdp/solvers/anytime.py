@@ -1,21 +1,27 @@
 """`solve`: checks its settings and starts a run."""
 
 import numbers
+import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import threadpoolctl
 
-from jaxpomdp.errors import InputError, require_amount, require_count
+from jaxpomdp.errors import InputError, require_amount, require_count, require_type
 from jaxpomdp.model import Model, Names, checks, require_model
+from jaxpomdp.model.blocks import Blocks, Layout
+from jaxpomdp.policy.certificate import by_block
+from jaxpomdp.policy.graph import PolicyGraph, require_graph
+from jaxpomdp.policy.nodes import Nodes
+from jaxpomdp.saving import require_writable
+from jaxpomdp.solvers.checkpoints import Checkpointer, Path, SavedPoints, load_checkpoint
 from jaxpomdp.solvers.methods import METHODS
-from jaxpomdp.solvers.run import Run
+from jaxpomdp.solvers.run import Run, Settings
 from jaxpomdp.solvers.search import Expand, Search
+from jaxpomdp.solvers.sizes import default_memory
 from jaxpomdp.solvers.solution import Solution
 from jaxpomdp.solvers.stopping import Stopping
-
-DEFAULT_MEMORY = 4e9
 
 
 def solve(
@@ -25,12 +31,15 @@ def solve(
     gap: float | None = None,
     relative_gap: float = 0.0,
     max_rounds: int | None = None,
-    memory: float = DEFAULT_MEMORY,
+    memory: float | None = None,
     seed: int = 0,
     method: str = "auto",
     beliefs: Any = None,
     expand: Expand | None = None,
     callback: Callable[[Solution], object] | None = None,
+    checkpoint: Path | None = None,
+    checkpoint_every: float = 60.0,
+    resume: Path | PolicyGraph | None = None,
 ) -> Solution:
     """A policy with certified bounds on the optimal value at the start belief.
 
@@ -42,22 +51,25 @@ def solve(
             `gap` is 0.001 by default, times the range of the rewards if that is below 1.
         max_rounds: with the same seed, on the same device, gives the same result every time.
         memory: bytes for the search, the policy and the upper bound, beyond the model itself.
+            By default a third of the machine's, and 4e9 at least.
         method: "auto", or the textbook "pbvi" or "perseus".
         beliefs: the most beliefs to hold; or [N, S] beliefs to use in place of collecting any.
         expand: called each round with a `Search`; returns [..., S] beliefs to back up.
         callback: called with the solution so far whenever a bound moves. A true result stops it.
+        checkpoint: a file to write every `checkpoint_every` seconds, and at the end.
+        resume: a checkpoint, a policy's file or a policy, to go on from.
     """
     require_model(model)
     for name, function in ("expand", expand), ("callback", callback):
         if function is not None and not callable(function):
             raise InputError(f"{name} must be a function, not {type(function).__name__}.")
     if gap is None:
-        gap = 1e-3 * min(1, np.ptp(model.exact.reward) or 1)
+        gap = 1e-3 * min(1, np.ptp(model.reward) or 1)
     stopping = Stopping(time_limit, gap, relative_gap, max_rounds)
     model.require_discounted()
     methods = Names.of("method", len(METHODS), METHODS)
     chosen = METHODS[str(methods[methods.index(method)])]
-    most = None
+    most = layout = None
     if isinstance(beliefs, numbers.Number):
         most = require_count("beliefs", beliefs)
     elif beliefs is not None:
@@ -65,11 +77,46 @@ def solve(
             raise InputError("give either an array of beliefs or expand, not both.")
         given = np.asarray(checks.beliefs(beliefs, model.states)).reshape(-1, model.num_states)
         expand, most = _always(given), len(given) + 1
-    chosen = chosen._replace(expand=expand or chosen.expand)
-    settings = require_amount("memory", memory), require_count("seed", seed, 0), most
+        if model.observed is None:  # they may span any blocks that could be found
+            layout = Layout.whole(model.num_states)
+    memory = default_memory() if memory is None else require_amount("memory", memory)
+    seed, every = (
+        require_count("seed", seed, 0),
+        require_amount("checkpoint_every", checkpoint_every),
+    )
+    checkpointer = None
+    if checkpoint is not None:
+        require_type("checkpoint", checkpoint, str | os.PathLike, "a path")
+        require_writable(checkpoint)
+        checkpointer = Checkpointer(checkpoint, every, model)
     # Idle BLAS threads spin, and would take the cores from XLA's.
     with stopping.catching_interrupt(), threadpoolctl.threadpool_limits(1, "blas"):
-        return Run(model, chosen, stopping, callback, *settings).to_end()
+        blocks, nodes, points = _starting_point(model, layout, resume)
+        settings = Settings(
+            chosen, expand, callback, memory, seed, most, checkpointer, nodes, points
+        )
+        return Run(model, blocks, settings, stopping).to_end()
+
+
+def _starting_point(
+    model: Model, layout: Layout | None, resume: Path | PolicyGraph | None
+) -> tuple[Blocks, Nodes | None, SavedPoints | None]:
+    if resume is None:
+        return Blocks.of(model.exact, layout), None, None
+    policy, points = (
+        load_checkpoint(resume, model) if isinstance(resume, str | os.PathLike) else (resume, None)
+    )
+    require_graph(model, policy, "resume")
+    # One block suits any start. Other blocks must be this model's own, which depend on its start.
+    if not (policy.layout.is_whole and model.observed is None):
+        own = Blocks.of(model.exact, layout).layout
+        if not np.array_equal(own.states, policy.layout.states):
+            raise InputError(
+                "the policy to resume from has other blocks of states than this solve; "
+                "give it the same start and beliefs as the solve that made it."
+            )
+    blocks, nodes = by_block(model.exact, policy)
+    return blocks, nodes._replace(vectors=nodes.vectors.copy()), points
 
 
 def _always(beliefs: np.ndarray) -> Callable[[Search], np.ndarray]:

@@ -10,10 +10,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxpomdp.model import Model
-from jaxpomdp.policy.certificate import certified
+from jaxpomdp.policy.certificate import lower_to_truth
 from jaxpomdp.policy.evaluation import Evaluation, pass_work
 from jaxpomdp.policy.graph import PolicyGraph
+from jaxpomdp.policy.nodes import FORGOTTEN, Nodes
+from jaxpomdp.policy.publishing import Publisher
 from jaxpomdp.solvers.pool import Pool
 
 _LEAST_PASSES = 16
@@ -22,13 +23,15 @@ _LARGE_GRAPH = 2000  # nodes
 
 
 class Closer:
-    def __init__(self, model: Model, pool: Pool, feeds_back: bool) -> None:
-        self._model, self._pool, self._feeds_back = model, pool, feeds_back
+    def __init__(self, publish: Publisher, pool: Pool, feeds_back: bool) -> None:
+        self._publish, self._pool, self._feeds_back = publish, pool, feeds_back
         self._generations = 1.0  # the window, as a multiple of the pool
         self.work = 0.0  # nominal seconds of the last closing
         self.last_at = 0.0  # the pool's work by then
         self.last_claim = np.inf  # the pool's claim after it
         self.nodes = 0  # in the last graph
+        self._narrow_work = 0.0  # of the last closing that made new cycles
+        self._cycles_idle_until = 0.0  # the pool's work, where those gained nothing
         self.fell_short = False  # the last graph lost value that a wider window may keep
 
     @property
@@ -40,11 +43,13 @@ class Closer:
         """The most nodes in the next graph."""
         pool = self._pool
         window = min(self._generations * pool.count, pool.sizes.nodes)
-        # The whole history has no new cycle, so a single pass evaluates it. On a large model that
+        # The whole history has no new cycle, so it needs no evaluation. On a large model that
         # can be far cheaper than settling a narrow window.
-        whole = pass_work(pool.exact, 4 * pool.history.size, 0)
-        narrow = _LEAST_PASSES * pass_work(pool.exact, int(window), pool.count)
-        if narrow > max(whole, 2 * self._allowance) and pool.history.size <= pool.sizes.nodes:
+        whole = pass_work(pool.blocks, 4 * pool.history.size, 0)
+        narrow = _LEAST_PASSES * pass_work(pool.blocks, int(window), pool.count)
+        is_dear = narrow > max(whole, 2 * self._allowance)
+        is_idle = pool.work < self._cycles_idle_until and self._narrow_work > whole / 2
+        if (is_dear or is_idle) and pool.history.size <= pool.sizes.nodes:
             return pool.sizes.nodes
         return int(window)
 
@@ -59,28 +64,38 @@ class Closer:
 
         It may lose `slack`, or `tolerance` if it is large: a small graph is cheap to get right.
         """
-        pool, exact, window = self._pool, self._model.exact, self.window
+        pool, window = self._pool, self.window
         tolerance *= min(1, window / _LARGE_GRAPH) ** 1.5
-        cut, roots = pool.history.newest_ancestors(pool.nodes, window)
-        graph = pool.relink(cut, roots)
-        evaluation = Evaluation(exact, graph.vectors, graph.actions, graph.links)
-        allowance = max(self._allowance, _LEAST_PASSES * evaluation.work_per_pass)
-        is_whole = (cut.links >= 0).all()
+        places = pool.history.newest_ancestors(pool.nodes, window)
+        graph, roots = pool.history.cut(places), places.searchsorted(pool.nodes)
+        is_whole = not (graph.links == FORGOTTEN).any()
+        pool.relink(graph, places, roots)
         self.work, self.last_at, self.nodes = 0.0, pool.work, len(graph.actions)
-        for _ in evaluation.passes(max(slack / 2, tolerance / 10) * (1 - exact.discount)):
-            self.work += evaluation.work_per_pass
-            if is_whole or self.work > allowance or must_end():
-                break
-        self.work += 3 * evaluation.work_per_pass  # for cutting, relinking and certifying
-        policy, reward = certified(self._model, evaluation.vectors, graph.actions, graph.links)
+        if not is_whole:
+            self._evaluate(graph, max(slack / 2, tolerance / 10), must_end)
+        self.work += pass_work(pool.blocks, 2 * self.nodes, 0)  # for cutting and certifying
+        lower_to_truth(pool.blocks, graph)
+        policy, reward = self._publish(graph)
 
+        if not is_whole:
+            self._narrow_work = self.work
+            self._cycles_idle_until = 3 * pool.work * (reward < pool.claim + slack)
         is_lossy = reward < pool.claim - max(slack, tolerance)
         self.fell_short = is_lossy and window <= self.nodes < pool.sizes.nodes
         if self.fell_short:
             self._generations *= 4
-        elif not is_lossy:
+        elif not (is_lossy or is_whole):
             self._generations = max(1.0, min(self._generations, self.nodes / pool.count) / 2)
-        if self._feeds_back and reward > pool.claim:
-            pool.adopt(graph._replace(vectors=np.asarray(policy.vectors)), roots)
+        if self._feeds_back and reward > pool.claim and not is_whole:
+            pool.adopt(graph, pool.history.witnesses(places).weights, roots)
         self.last_claim = pool.claim
         return policy, reward
+
+    def _evaluate(self, graph: Nodes, tolerance: float, must_end: Callable[[], bool]) -> None:
+        blocks = self._pool.blocks
+        evaluation = Evaluation(blocks, graph)
+        allowance = max(self._allowance, _LEAST_PASSES * evaluation.work_per_pass)
+        for _ in evaluation.passes(tolerance * (1 - blocks.exact.discount)):
+            self.work += evaluation.work_per_pass
+            if self.work > allowance or must_end():
+                break

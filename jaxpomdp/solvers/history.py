@@ -1,51 +1,50 @@
 """The record of a search's backups, from which policy graphs are cut."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from jaxpomdp.policy.graph import reachable
-
-
-class Nodes(NamedTuple):
-    vectors: np.ndarray  # [N, S] as the search believes them to be
-    actions: np.ndarray  # [N]
-    links: np.ndarray  # [N, Z] -1 where the successor has been forgotten
-    beliefs: np.ndarray  # [N, S] float32: where each node was made
+from jaxpomdp.model.blocks import Points
+from jaxpomdp.policy.nodes import FORGOTTEN, Nodes, reachable, renumbered
+from jaxpomdp.solvers.columns import Columns
 
 
 class History:
-    """Nodes in order of creation, each known by its place."""
+    """Nodes in order of creation, each known by its place, with the belief it was made at."""
 
-    def __init__(self, first: Nodes) -> None:
-        self._chunks = [first]
-        self.size = len(first.actions)
+    def __init__(self, first: Nodes, witnesses: np.ndarray, room: int) -> None:
+        self._columns = Columns(room, **first._asdict(), witnesses=witnesses.astype(np.float32))
         self.has_forgotten = False  # whether a trim has had to drop an ancestor
 
-    def append(self, nodes: Nodes) -> np.ndarray:
+    @property
+    def size(self) -> int:
+        return self._columns.size
+
+    def append(self, nodes: Nodes, witnesses: np.ndarray) -> np.ndarray:
         """Returns the places of the new nodes."""
-        self._chunks.append(nodes)
-        self.size += len(nodes.actions)
-        return np.arange(self.size - len(nodes.actions), self.size)
+        return self._columns.append(**nodes._asdict(), witnesses=witnesses)
 
-    def newest_ancestors(self, roots: np.ndarray, limit: int) -> tuple[Nodes, np.ndarray]:
-        """`roots` and the newest nodes that they lead to, `limit` in all unless the roots are more.
+    def witnesses(self, places: np.ndarray) -> Points:
+        return Points(self._columns.blocks[places], self._columns.witnesses[places])
 
-        Links are renumbered, and so are the roots, which are returned as well.
-        """
-        if len(self._chunks) > 1:
-            self._chunks = [Nodes(*map(np.concatenate, zip(*self._chunks, strict=True)))]
-        nodes = self._chunks[0]
-        others = np.setdiff1d(reachable(nodes.links, roots), roots, assume_unique=True)
-        kept = np.union1d(roots, others[::-1][: max(0, limit - len(roots))])
-        place = np.full(self.size + 1, -1, np.int32)  # the last entry serves links of -1
-        place[kept] = np.arange(len(kept))
-        subset = Nodes(*(column[kept] for column in nodes))
-        return subset._replace(links=place[subset.links]), place[roots]
+    def newest_ancestors(self, roots: np.ndarray, limit: int) -> np.ndarray:
+        """`roots` and the newest nodes they lead to: `limit` in all, unless the roots are more."""
+        others = np.setdiff1d(reachable(self._columns.links, roots), roots, assume_unique=True)
+        return np.union1d(roots, others[::-1][: max(0, limit - len(roots))])
+
+    def cut(self, places: np.ndarray) -> Nodes:
+        """A copy of these nodes, given in rising order. Links to any other are forgotten."""
+        vectors, blocks, actions = (getattr(self._columns, n)[places] for n in Nodes._fields[:3])
+        return Nodes(vectors, blocks, actions, self._links_among(places))
 
     def trim(self, roots: np.ndarray, limit: int) -> np.ndarray:
         """Keep only `newest_ancestors`. Returns the roots' new places."""
-        kept, roots = self.newest_ancestors(roots, limit)
-        self._chunks, self.size = [kept], len(kept.actions)
-        self.has_forgotten |= bool((kept.links < 0).any())
-        return roots
+        places = self.newest_ancestors(roots, limit)
+        links = self._links_among(places)
+        self._columns.keep(places)
+        self._columns.links[:] = links
+        self.has_forgotten |= bool((links == FORGOTTEN).any())
+        return places.searchsorted(roots)
+
+    def _links_among(self, places: np.ndarray) -> np.ndarray:
+        numbers = np.full(self.size, FORGOTTEN)
+        numbers[places] = np.arange(len(places))
+        return renumbered(self._columns.links[places], numbers)

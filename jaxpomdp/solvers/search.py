@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxpomdp.bounds import Bound
-from jaxpomdp.bounds.ceiling import Ceiling
 from jaxpomdp.errors import require_count
 from jaxpomdp.model import Model, Names, checks
+from jaxpomdp.model.blocks import Points
 from jaxpomdp.model.exact import draw
 from jaxpomdp.policy.vectors import AlphaVectors
-from jaxpomdp.solvers.pool import Pool
+from jaxpomdp.solvers.walker import RANDOM, Walker
 
 _GUIDES = Names.of("guide", 4, ["policy", "qmdp", "state", "random"])
 
@@ -28,28 +28,29 @@ class Search:
         batch: the episodes in a round; the device backs up at most twice as many beliefs at once.
     """
 
-    def __init__(
-        self, model: Model, pool: Pool, ceiling: Ceiling, seed: int, most_beliefs: int
-    ) -> None:
-        self.model = model
-        self.rng = np.random.default_rng(seed)
-        self.round = 0
-        self.beliefs = model.exact.start[None]
-        self.most_beliefs = most_beliefs
-        self.batch = pool.sizes.episodes
-        self._pool, self._ceiling = pool, ceiling
+    def __init__(self, model: Model, walker: Walker, optimistic: Callable[[], Bound]) -> None:
+        self.model, self.walker, self._optimistic = model, walker, optimistic
+        self.rng, self.most_beliefs, self.batch = walker.rng, walker.most_beliefs, walker.batch
+
+    @property
+    def round(self) -> int:
+        return self.walker.round
+
+    @property
+    def beliefs(self) -> np.ndarray:
+        return self.walker.blocks.layout.spread(self.walker.held)
 
     @property
     def policy(self) -> AlphaVectors:
         """The current vectors, with `value` and `action`. They are not certified."""
-        pool = self._pool
-        return AlphaVectors(
-            pool.vectors.copy(), pool.actions.copy(), objective=self.model.objective
-        )
+        pool, exact = self.walker.pool, self.model.exact
+        floor = min(pool.vectors.min(), exact.reward.min() / (1 - exact.discount))
+        vectors = pool.blocks.layout.spread(Points(pool.homes, pool.vectors), floor - abs(floor))
+        return AlphaVectors(vectors, pool.actions.copy(), objective=self.model.objective)
 
     def gap(self, beliefs: Any) -> np.ndarray:
         """How far the policy may be from optimal at [..., S] beliefs: [...]."""
-        optimistic = Bound(self.model, self._ceiling).value(beliefs)
+        optimistic = self._optimistic().value(beliefs)
         return self.model.sign * (optimistic - np.asarray(self.policy.value(beliefs)))
 
     def step(self, beliefs: Any, actions: Any) -> np.ndarray:
@@ -74,22 +75,16 @@ class Search:
 
         Both broadcast to [steps, count].
         """
-        exact, pool, q_values = self.model.exact, self._pool, self._ceiling.q_values
         shape = require_count("steps", steps), require_count("count", count)
-        guides = np.where(
-            self.rng.random(shape) < explore, _GUIDES.index("random"), _GUIDES.indices(guide)
-        )
-        at_random = self.rng.integers(self.model.num_actions, size=shape)
-        by_state = q_values.argmax(axis=0)
-        beliefs = np.tile(exact.start, (*shape, 1))
-        states = draw(beliefs[0], self.rng)
-        for step, held in enumerate(beliefs[:-1]):
-            by_policy = pool.actions[(held @ pool.vectors.T).argmax(axis=1)]
-            by_qmdp = (held @ q_values.T).argmax(axis=1)
-            actions = guides[step].choose((by_policy, by_qmdp, by_state[states], at_random[step]))
-            states, observations = exact.sample(states, actions, self.rng)
-            beliefs[step + 1], _ = exact.update(held, actions, observations)
-        return beliefs
+        guides = np.where(self.rng.random(shape) < explore, RANDOM, _GUIDES.indices(guide))
+        layers = self.walker.episodes(guides)
+        return self.walker.blocks.layout.spread(Points.joined(layers)).reshape(*shape, -1)
+
+    def collect(self, expand: "Expand") -> Points:
+        """A plug-in's beliefs. One that spans blocks gives a belief in each."""
+        found = np.asarray(checks.beliefs(expand(self), self.model.states, "expand's result"))
+        _, pieces = self.walker.blocks.layout.pieces(found.reshape(-1, self.model.num_states))
+        return pieces.normalised()
 
 
 Expand: TypeAlias = Callable[[Search], Any]

@@ -2,55 +2,106 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxpomdp.backups import largest_tile, on_cpu, page_size, tile_bytes
-from jaxpomdp.model import Exact
+from jaxpomdp.backups import on_cpu
+from jaxpomdp.model.blocks import Blocks
+from jaxpomdp.model.limits import machine_memory
+from jaxpomdp.solvers.scan import MOST_ROWS, Shape
+from jaxpomdp.solvers.shelf import Speeds
 
 # Shares of the budget.
-BOUND_SHARE = 1 / 8
+CEILING_SHARE = 1 / 8
 _TILE_SHARE = 1 / 8
-_POOL_SHARE = 1 / 2
-_GRAPH_SHARE = 1 / 4
-# Per state, for a slot or a node, with every working copy that is made of it.
-_BYTES_PER_STATE = 96
+_POOL_SHARE = 1 / 5
+_GRAPH_SHARE = 2 / 5
+_POINT_SHARE = 3 / 20
+# Bytes for each place of a block, with every working copy.
+_SLOT_BYTES = 40
+_NODE_BYTES = 64
+_POINT_BYTES = 12
+_ARC_BYTES = 80
 _FEWEST_VECTORS = 16
 
 
 class _Machine(NamedTuple):
-    terms_per_second: float  # nominal: schedules count work, not time, so that a seed repeats
-    smallest_tile: int
-    largest_tile: int
-    slots: int
+    # Nominal rates: schedules count work, not time, so that a seed repeats.
+    products: Speeds
+    ratios: Speeds
+    widening: int  # of every batch
+    vectors: int
 
 
-_CPU = _Machine(7e10, 8, 32, 8192)
-_ACCELERATOR = _Machine(1e13, 256, 2048, 32768)
+_CPU = _Machine(Speeds(4e10, 7e10, 2e-5, 1e-3), Speeds(8e8, 7e9, 1e-5, 4e-4), 1, 4096)
+_ACCELERATOR = _Machine(Speeds(4e10, 1e13, 2e-5, 3e-4), Speeds(8e8, 2e12, 2e-5, 3e-4), 8, 16384)
+
+
+def default_memory() -> float:
+    return max(4e9, machine_memory() / 3)
+
+
+def _power_of_two(about: float, least: int, most: int) -> int:
+    return int(np.clip(2 ** round(np.log2(max(about, 1))), least, most))
 
 
 class Sizes(NamedTuple):
-    tile: int  # beliefs in one call of the backup kernel
+    tile: int  # beliefs backed up at once
+    widest: int  # the same, where their order matters little
     episodes: int  # in a round
-    slots: int  # for vectors; half at most are filled when a sweep begins
+    trials: int  # in a round
+    vectors: int  # the most that pruning leaves, beside those it never drops
+    slots: int  # room for those, and for a sweep's new ones
     nodes: int  # in the largest policy graph
-    terms_per_second: float
-    is_cramped: bool  # the budget, not the default cap, limits the slots
+    points: int  # of the upper bound
+    scoring: tuple[Shape, Speeds]
+    interpolating: tuple[Shape, Speeds]
+    dtype: np.dtype  # of the shelves
+    is_cramped: bool  # the budget, not the default cap, limits the vectors
 
     @classmethod
-    def fitting(cls, exact: Exact, memory: float, beliefs: int = 0) -> "Sizes | None":
-        """Sizes with room for `beliefs`, if they fit in `memory` bytes; None if nothing does."""
-        shape = actions, observations, states = exact.likelihood.shape
+    def fitting(cls, blocks: Blocks, memory: float, beliefs: int, reserved: int) -> "Sizes | None":
+        """Sizes with room for `beliefs`, beside `reserved` vectors that are never pruned, if they
+        fit in `memory` bytes; None if nothing does."""
         machine = _CPU if on_cpu() else _ACCELERATOR
-        wanted = max(machine.slots, 2 * beliefs, 4 * actions)
-        node_bytes = _BYTES_PER_STATE * states + 32 * observations
-        slots = int(min(wanted, _POOL_SHARE * memory / node_bytes))
-        nodes = int(min(4 * wanted, _GRAPH_SHARE * memory / node_bytes))
+        count, width, actions = blocks.layout.count, blocks.layout.width, blocks.num_actions
+        successors = actions * blocks.mean_branches
+        wanted = max(machine.vectors * (1 + (count > 1)), beliefs)
+        vectors = int(min(wanted, _POOL_SHARE * memory / (2 * _SLOT_BYTES * width) - reserved))
+        node_bytes = _NODE_BYTES * width + 32 * blocks.num_signals
+        nodes = int(min(8 * wanted + 2 * reserved, _GRAPH_SHARE * memory / node_bytes))
+        points = _POINT_SHARE * memory / (_POINT_BYTES * width + _ARC_BYTES * successors)
         # Small tiles see each other's results sooner; large ones spread the cost of a call.
-        worth_a_call = 2.5e-4 * machine.terms_per_second / (exact.likelihood.size * page_size())
-        tile = min(2 ** round(np.log2(worth_a_call)), machine.largest_tile, largest_tile(shape))
-        tile = max(tile, machine.smallest_tile)
-        tile = int(min(tile, slots / 4, _TILE_SHARE * memory / tile_bytes(shape)))
-        if tile < 1 or slots < 2 * max(actions, _FEWEST_VECTORS):
+        tile = _power_of_two(3e5 / (successors * width), 8, 32) if count == 1 else 64
+        tile *= machine.widening
+        affordable = _TILE_SHARE * memory / (32 * actions * width + 100 * successors)
+        widest = int(min(tile if count == 1 else 4 * tile, vectors / 2, affordable))
+        if widest < 1 or vectors < _FEWEST_VECTORS:
             return None
-        episodes = max(-(-tile // 2), min(tile, 8))
-        return cls(tile, episodes, slots, nodes, machine.terms_per_second, slots < wanted)
+        tile = min(tile, widest)
+        scoring = Shape(
+            tile=_power_of_two(tile * successors / 4, 16, 256 * machine.widening)
+            if count == 1
+            else 32 * machine.widening,
+            page=(128 if count == 1 else 32) * machine.widening,
+            staged=_power_of_two(min(2 * widest * actions, (1 << 22) / width), 64, 1 << 16),
+        )
+        interpolating = Shape(
+            tile=(64 if count == 1 else 16) // (1 if width < 200 else 2) * machine.widening,
+            page=_power_of_two(2e4 / width, 32, 256) * machine.widening,
+            staged=_power_of_two((1 << 20) / width, 64, 4096),
+        )
+        return cls(
+            tile=tile,
+            widest=widest,
+            episodes=tile if count > 1 else max(-(-tile // 2), min(tile, 8)),
+            trials=int(min(256 * machine.widening, 4 * affordable)),
+            vectors=vectors,
+            slots=2 * (vectors + reserved),
+            nodes=nodes,
+            points=int(min(points, MOST_ROWS / 2)),
+            scoring=(scoring, machine.products),
+            interpolating=(interpolating, machine.ratios),
+            dtype=np.dtype(jnp.result_type(float)),
+            is_cramped=vectors < wanted,
+        )

@@ -1,6 +1,5 @@
 """When a solve ends."""
 
-import bisect
 import contextlib
 import math
 import signal
@@ -9,6 +8,7 @@ import time
 from collections.abc import Iterator
 
 from jaxpomdp.errors import require_amount, require_count
+from jaxpomdp.solvers.pace import Pace
 from jaxpomdp.solvers.solution import Status
 
 DEFAULT_SECONDS = 60.0
@@ -29,8 +29,7 @@ class Stopping:
         self._max_rounds = (
             math.inf if max_rounds is None else require_count("max_rounds", max_rounds, 0)
         )
-        self._works: list[float] = []
-        self._values: list[float] = []
+        self._pace = Pace()
         self.is_interrupted = False
 
     @property
@@ -59,12 +58,10 @@ class Stopping:
 
         A caller who set a limit is willing to wait for it, so then only rounding counts as nothing.
         """
-        self._works.append(work)
-        self._values.append(value)
+        self._pace.note(work, value)
         share, patience = (1e-7, 5) if self._is_unhurried else (1e-2, 1)
-        halfway = bisect.bisect_left(self._works, work / 2)
-        is_seasoned = len(self._works) >= patience * _LEAST_ROUNDS or work > patience * 10
-        return is_seasoned and value - self._values[max(0, halfway - 1)] <= share * scale
+        is_seasoned = len(self._pace) >= patience * _LEAST_ROUNDS or work > patience * 10
+        return is_seasoned and self._pace.gain() <= share * scale
 
     @contextlib.contextmanager
     def catching_interrupt(self) -> Iterator[None]:

@@ -1,0 +1,51 @@
+"""A policy graph as the solver holds it: by block, on the host."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxpomdp.arrays import batches, best_by_label
+from jaxpomdp.model.blocks import IMPOSSIBLE, Blocks, Points
+
+FORGOTTEN = -1  # a link whose node has been dropped
+
+
+class Nodes(NamedTuple):
+    vectors: np.ndarray  # [K, W]
+    blocks: np.ndarray  # [K]
+    actions: np.ndarray  # [K]
+    links: np.ndarray  # [K, Z]; IMPOSSIBLE where the signal cannot follow
+
+    def best(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
+        """The largest value at each point, and the node that has it."""
+        return best_by_label(points.weights, points.blocks, self.vectors, self.blocks)
+
+    def residuals(self, blocks: Blocks) -> np.ndarray:
+        """[K]: the most by which each vector exceeds its own backup."""
+        residuals = np.empty(len(self.actions))
+        is_real = blocks.layout.states >= 0
+        for at in batches(len(residuals), blocks.layout.width):
+            excess = self.vectors[at] - blocks.back_up(self.vectors, *(c[at] for c in self[1:]))
+            residuals[at] = excess.max(axis=1, where=is_real[self.blocks[at]], initial=-np.inf)
+        return residuals
+
+
+def blank_links(blocks: Blocks, count: int) -> np.ndarray:
+    return np.full((count, blocks.num_signals), IMPOSSIBLE, np.int32)
+
+
+def renumbered(links: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Links to node k become links to `numbers[k]`; the two marks stay."""
+    return np.concatenate([numbers, [IMPOSSIBLE, FORGOTTEN]], dtype=np.int32)[links]
+
+
+def reachable(links: np.ndarray, roots: np.ndarray) -> np.ndarray:
+    """The nodes that [K, Z] links lead to from `roots`, in order."""
+    seen = np.zeros(len(links) + 2, bool)
+    seen[[IMPOSSIBLE, FORGOTTEN]] = True
+    frontier = roots
+    while frontier.size:
+        seen[frontier] = True
+        targets = links[frontier].ravel()
+        frontier = np.unique(targets[~seen[targets]])
+    return np.flatnonzero(seen[:-2])
