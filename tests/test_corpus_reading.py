@@ -87,6 +87,4 @@ def test_built_in_tag_is_the_public_one(corpus):
     assert built_in.axes[1:] == public.axes[1:]
     for field in "observation", "reward", "start", "discount":
         assert_allclose(getattr(built_in, field), getattr(public, field), atol=1e-12)
-    # In four states the file's target departs from the rule that it follows everywhere else.
-    rows, _ = (abs(built_in.exact.transition - public.exact.transition) > 1e-9).nonzero()
-    assert len(set(rows % built_in.num_states)) == 4
+    assert_allclose(built_in.dense_transition(), public.dense_transition(), atol=1e-6)

@@ -13,6 +13,13 @@ _TAGGED = len(_CELLS)
 _MOVES = {"North": (0, 1), "South": (0, -1), "East": (1, 0), "West": (-1, 0)}
 _FLEE_CHANCE = 0.4  # along each axis
 _CATCH_PRIZE = 10
+# The benchmark that published results use has four (robot, target) pairs that break the rule.
+_IRREGULAR_FLIGHTS = {
+    (19, 19): {9: 1 / 4, 18: 1 / 4, 19: 1 / 2},
+    (25, 23): {20: 0.2, 23: 0.6, 25: 0.2},
+    (27, 24): {21: 0.2, 23: 0.2, 24: 0.4, 25: 0.2},
+    (27, 27): {24: 1 / 6, 26: 1 / 6, 27: 1 / 2, 28: 1 / 6},
+}
 
 
 def tag(*, discount: float = 0.95) -> Model:
@@ -49,12 +56,17 @@ def _transition(state: State, action: str) -> dict[str, Any]:
     places = np.array([*_CELLS, (0, 0)])
     away = places[state.target] - places[state.robot]  # [..., 2]
     # Level with the robot on an axis, the target takes either way along it.
-    flights = [
+    flights: list[tuple[Any, Any]] = [
         (_FLEE_CHANCE * (1 + np.sign(away @ step)) / 2, _moved(state.target, step))
         for step in _MOVES.values()
     ]
+    flights.append((1 - 2 * _FLEE_CHANCE, state.target))
+    for (hunter, target), chances in _IRREGULAR_FLIGHTS.items():
+        is_here = (state.robot == hunter) & (state.target == target)
+        flights = [(chance * ~is_here, cell) for chance, cell in flights]
+        flights += [(chance * is_here, cell) for cell, chance in chances.items()]
     robot = np.where(state.target == _TAGGED, state.robot, _moved(state.robot, _MOVES[action]))
-    return {"robot": robot, "target": [*flights, (1 - 2 * _FLEE_CHANCE, state.target)]}
+    return {"robot": robot, "target": flights}
 
 
 def _reward(state: State, action: str) -> np.ndarray | int:

@@ -16,6 +16,16 @@ class Nodes(NamedTuple):
     actions: np.ndarray  # [K]
     links: np.ndarray  # [K, Z]; IMPOSSIBLE where the signal cannot follow
 
+    @staticmethod
+    def joined(graphs: list["Nodes"]) -> "Nodes":
+        """Closed graphs, side by side."""
+        firsts = np.cumsum([0, *(len(graph.actions) for graph in graphs)])
+        shifted = (
+            graph._replace(links=renumbered(graph.links, np.arange(first, end)))
+            for graph, first, end in zip(graphs, firsts, firsts[1:], strict=False)
+        )
+        return Nodes(*map(np.concatenate, zip(*shifted, strict=True)))
+
     def best(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
         """The largest value at each point, and the node that has it."""
         return best_by_label(points.weights, points.blocks, self.vectors, self.blocks)

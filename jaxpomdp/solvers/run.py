@@ -7,11 +7,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxpomdp.bounds.pessimistic import blind_nodes, promising_actions
+from jaxpomdp.bounds.pessimistic import blind_nodes, greedy_nodes, promising_actions
 from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import Blocks, Points
 from jaxpomdp.policy.certificate import lower_to_truth
 from jaxpomdp.policy.evaluation import pass_work
+from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.policy.nodes import Nodes
 from jaxpomdp.solvers.checkpoints import Checkpointer, SavedPoints, demand_for
 from jaxpomdp.solvers.closing import Closer
@@ -27,7 +28,7 @@ from jaxpomdp.solvers.walker import Walker
 
 _BLIND_WORK = 0.05  # nominal seconds
 _CEILING_HEAD_START = 0.05
-_ALL_BLIND_UP_TO = 100_000  # actions x states
+_ALL_BLIND_UP_TO = 100_000  # actions x states, where a block counts as 20 more
 # The upper bound's work over the method's: for the first rounds, and the range after those.
 _FIRST_SHARE, _FIRST_ROUNDS = 1 / 3, 4
 _SHARES = 1, 6
@@ -60,7 +61,7 @@ class Run:
         )
         exact = model.exact
         actions, steps = promising_actions(exact), 30
-        if exact.reward.size <= _ALL_BLIND_UP_TO:
+        if exact.reward.size + 20 * blocks.allowed.size <= _ALL_BLIND_UP_TO:
             actions = [*range(model.num_actions)]
             step_work = 1e-4 * len(actions) + 2e-9 * exact.transition.nnz + 3e-8 * exact.reward.size
             steps = 3 + min(100, int(_BLIND_WORK / step_work))
@@ -69,9 +70,7 @@ class Run:
         self._blind_value = self._floor
         if settings.resumed is not None:
             lower_to_truth(blocks, settings.resumed)
-            policy, reward = self._publish(settings.resumed)
-            if reward > self._floor:
-                self._policy, self._floor = policy, reward
+            self._offer(*self._publish(settings.resumed))
         self._tightener = Tightener(
             model, blocks, CEILING_SHARE * settings.memory, self._must_end, settings.resumed_points
         )
@@ -95,17 +94,27 @@ class Run:
 
     def _solve(self) -> Status:
         tightener, settings = self._tightener, self._settings
-        reserved = len(self._blind.actions) + len(self._publish.opening.points)
-        sizes = Sizes.fitting(self._blocks, settings.memory, settings.most_beliefs or 0, reserved)
         self._report()
         tightener.settle_mdp()
+        first, layout = self._blind, self._blocks.layout
+        if (
+            self._model.observed is not None
+            and layout.count > layout.width
+            and not self._must_end(0)
+        ):
+            first = Nodes.joined(
+                [first, greedy_nodes(self._blocks, tightener.ceiling.q_values, 100)]
+            )
+            self._offer(*self._publish(first))
+        reserved = len(first.actions) + len(self._publish.opening.points)
+        sizes = Sizes.fitting(self._blocks, settings.memory, settings.most_beliefs or 0, reserved)
         tightener.lower_ceiling(self._upper_allowance if sizes else np.inf)
         self._report()
         if sizes is None:
             return self._stopping.urgent() or Status.MEMORY
         if status := self._reason_to_stop(0):
             return status
-        pool = Pool(self._blocks, self._publish.opening, sizes, self._blind)
+        pool = Pool(self._blocks, self._publish.opening, sizes, first)
         most = min(settings.most_beliefs or sizes.vectors, sizes.vectors)
         self._walker = walker = Walker(pool, tightener.ceiling, settings.seed, most)
         if settings.resumed is not None:
@@ -246,9 +255,12 @@ class Run:
         self._seconds_per_node = (
             max(0, time.perf_counter() - began - _CLOSING_OVERHEAD) / closer.nodes
         )
+        self._offer(policy, reward)
+        self._report()
+
+    def _offer(self, policy: PolicyGraph, reward: float) -> None:
         if reward > self._floor:
             self._policy, self._floor = policy, reward
-            self._report()
 
     def _record(self) -> bool:
         """Add a row to the trace, in the model's own sense, if a bound has moved."""
