@@ -58,9 +58,9 @@ class Backer:
         which, actions = blocks.allowed[points.blocks].nonzero()
         predicted, pairs, sources, branches = blocks.forecast(points, which, actions)
         scores, slots = self.shelf.best(
-            np.concatenate([predicted, points.weights], dtype=self.shelf.rows.dtype),
+            predicted,
             np.concatenate([blocks.branches.targets[branches], points.blocks]),
-            np.concatenate([sources, len(predicted) + np.arange(count)]),
+            np.concatenate([sources, np.arange(count)]),
             np.concatenate([self._factor_of[branches], np.full(count, self._no_factor)]),
         )
         q_values = blocks.rewards(points) - (1 - discount) * self._offset

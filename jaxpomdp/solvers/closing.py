@@ -24,7 +24,7 @@ _LARGE_GRAPH = 2000  # nodes
 
 class Closer:
     def __init__(self, publish: Publisher, pool: Pool, feeds_back: bool) -> None:
-        self._publish, self._pool, self._feeds_back = publish, pool, feeds_back
+        self._publish, self.pool, self._feeds_back = publish, pool, feeds_back
         self._generations = 1.0  # the window, as a multiple of the pool
         self.work = 0.0  # nominal seconds of the last closing
         self.last_at = 0.0  # the pool's work by then
@@ -36,12 +36,12 @@ class Closer:
 
     @property
     def _allowance(self) -> float:
-        return max(_LEAST_WORK, 0.3 * self._pool.work)
+        return max(_LEAST_WORK, 0.3 * self.pool.work)
 
     @property
     def window(self) -> int:
         """The most nodes in the next graph."""
-        pool = self._pool
+        pool = self.pool
         window = min(self._generations * pool.count, pool.sizes.nodes)
         # The whole history has no new cycle, so it needs no evaluation. On a large model that
         # can be far cheaper than settling a narrow window.
@@ -55,7 +55,7 @@ class Closer:
 
     @property
     def expected_nodes(self) -> int:
-        return min(self.window, self._pool.history.size)
+        return min(self.window, self.pool.history.size)
 
     def close(
         self, tolerance: float, slack: float, must_end: Callable[[], bool]
@@ -64,7 +64,7 @@ class Closer:
 
         It may lose `slack`, or `tolerance` if it is large: a small graph is cheap to get right.
         """
-        pool, window = self._pool, self.window
+        pool, window = self.pool, self.window
         tolerance *= min(1, window / _LARGE_GRAPH) ** 1.5
         places = pool.history.newest_ancestors(pool.nodes, window)
         graph, roots = pool.history.cut(places), places.searchsorted(pool.nodes)
@@ -92,7 +92,7 @@ class Closer:
         return policy, reward
 
     def _evaluate(self, graph: Nodes, tolerance: float, must_end: Callable[[], bool]) -> None:
-        blocks = self._pool.blocks
+        blocks = self.pool.blocks
         evaluation = Evaluation(blocks, graph)
         allowance = max(self._allowance, _LEAST_PASSES * evaluation.work_per_pass)
         for _ in evaluation.passes(tolerance * (1 - blocks.exact.discount)):

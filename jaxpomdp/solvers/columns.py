@@ -1,26 +1,33 @@
 """Arrays that grow together."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from jaxpomdp.arrays import batches
 
+_WIDE = 2048  # bytes
+
 
 class Columns:
     """Each keyword gives a column's first rows, and becomes an attribute: a view of those in use.
 
-    Room doubles as needed. Room that is never written to takes no memory.
+    Room doubles as needed. Wide rows get all of `room` at once, since doubling would copy much;
+    room that is never written to takes no memory.
     """
 
     def __init__(self, room: int, **first: np.ndarray) -> None:
         self.size = 0
+        if max(rows.itemsize * math.prod(rows.shape[1:]) for rows in first.values()) < _WIDE:
+            room = min(room, 1024)
         self._arrays = {
             name: np.empty((room, *rows.shape[1:]), rows.dtype) for name, rows in first.items()
         }
         self.append(**first)
 
     def __getattr__(self, name: str) -> np.ndarray:
+        """Tells type checkers that any column is an array."""
         raise AttributeError(name)
 
     def append(self, **columns: Any) -> np.ndarray:

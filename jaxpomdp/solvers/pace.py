@@ -2,6 +2,8 @@
 
 import bisect
 
+_MOST_SHARE = 6.0
+
 
 class Pace:
     def __init__(self) -> None:
@@ -28,3 +30,10 @@ class Pace:
     def rate(self) -> float:
         """In proportion to the recent gain for each unit of work."""
         return max(self.gain(0.3), 0) / max(self._works[-1], 1e-9) if self._works else 0.0
+
+
+def trials_share(trials: Pace, method: Pace) -> float:
+    """The trials' work for each unit of the method's. They move both bounds, so 1 or more."""
+    if trials.rate() >= _MOST_SHARE * method.rate():
+        return _MOST_SHARE
+    return max(trials.rate() / method.rate(), 1)

@@ -90,9 +90,9 @@ class Pool:
             self._unspread.clear()
             floats = int(blocks.mean_branches * blocks.layout.width)
             for batch in batches(len(points), floats, 1 << 18):
-                which = np.arange(batch.start, batch.stop)
-                forecast = blocks.forecast(points, which, actions[batch])
-                slots = links[which[forecast.owners], blocks.branches.signals[forecast.branches]]
+                which = np.arange(batch.stop - batch.start)
+                forecast = blocks.forecast(points[batch], which, actions[batch])
+                slots = links[batch][forecast.owners, blocks.branches.signals[forecast.branches]]
                 forecast, slots = forecast.only(slots >= 0), slots[slots >= 0]  # lost to underflow
                 slots, groups = np.unique(slots, return_inverse=True)
                 demand[slots] += summed_by(groups, blocks.joint(forecast).weights, len(slots))

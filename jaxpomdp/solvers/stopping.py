@@ -44,6 +44,9 @@ class Stopping:
         """The gap that is good enough. The relative one is of the least that |optimum| can be."""
         return max(self._gap, self._relative_gap * max(lower, -upper, 0))
 
+    def is_tight(self, lower: float, upper: float) -> bool:
+        return upper - lower <= self.target(lower, upper)
+
     def urgent(self, reserve: float = 0.0) -> Status | None:
         """A reason to leave off at once, keeping `reserve` seconds for what must follow."""
         if self.is_interrupted:

@@ -2,7 +2,7 @@
 
 An arc is one branch from one belief. It remembers which point its successor was interpolated from
 and in what share, so that backing up a value again costs nothing that grows with the states. The
-device only picks the point: shares and values are float64, and every value is true at all times.
+shelf only picks the point: shares and values are float64, and every value is true at all times.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from jaxpomdp.solvers.columns import Columns
 from jaxpomdp.solvers.shelf import Shelf, savings
 from jaxpomdp.solvers.sizes import Sizes
 
-_DUST = 1e-18  # keeps the device's 0 / 0 out of a share
+_DUST = 1e-18  # keeps 0 / 0 out of a share
 
 
 class Upper:
@@ -80,17 +80,16 @@ class Upper:
     @property
     def resolution(self) -> float:
         """The gap that rounding the points can leave."""
-        spread = (self.points.tops - self.points.values)[
-            self.roots
-        ].max() + self.blocks.exact.reward_scale
-        return np.finfo(self._sizes.dtype).eps * spread / (1 - self.blocks.exact.discount)
+        exact, points = self.blocks.exact, self.points
+        spread = (points.tops[self.roots] - points.values[self.roots]).max() + exact.reward_scale
+        return np.finfo(self._sizes.dtype).eps * spread / (1 - exact.discount)
 
     def beliefs(self, nodes: np.ndarray) -> Points:
         return Points(self.points.homes[nodes], self.weights[nodes].astype(np.float64))
 
     def snapshot(self) -> Sawtooth:
-        points = Points(self.points.homes, self.weights)
-        values = self.points.values.copy()
+        count = len(self.weights)  # Ctrl-C can leave the other columns ahead of these
+        points, values = Points(self.points.homes[:count], self.weights), self.points.values.copy()
         return Sawtooth(self.blocks.layout, self._corners, points, values, self._rounding)
 
     def add(self, beliefs: Points) -> np.ndarray:
@@ -98,17 +97,14 @@ class Upper:
         dtype, weights = self._sizes.dtype, beliefs.weights
         # A point without its negligible entries fits under more beliefs.
         least = np.finfo(dtype).eps * weights.max(axis=1, keepdims=True)
-        weights = (
-            Points(beliefs.blocks, weights * (weights >= least)).normalised().weights.astype(dtype)
-        )
+        kept = Points(beliefs.blocks, weights * (weights >= least)).normalised()
+        weights = kept.weights.astype(dtype)
         beliefs = Points(beliefs.blocks, weights.astype(np.float64))
         # Much the same means in all but the last bits of every entry, since the worst sets a share.
         rounded = (weights.view(f"i{dtype.itemsize}") + 8) >> 4
         keys = np.einsum("nw,w->n", rounded, self._hashing, dtype=np.int64) + beliefs.blocks
-        signatures, size = keys.tolist(), self.points.size
-        nodes = np.array(
-            [self._known.setdefault(key, len(self._known)) for key in signatures], np.intp
-        )
+        known, size = self._known, self.points.size
+        nodes = np.array([known.setdefault(key, len(known)) for key in keys.tolist()], np.intp)
         numbers, firsts = np.unique(nodes, return_index=True)
         new = beliefs[firsts[numbers >= size]]
         floats = int(self.blocks.num_actions * self.blocks.mean_branches * weights.shape[1])
@@ -147,11 +143,8 @@ class Upper:
         )
         self.back_up(nodes)
         self.shelf.append(beliefs.weights, beliefs.blocks)
-        self._host_work += (
-            6e-4
-            + 5e-9 * len(caps) * (beliefs.weights.shape[1] + 20)
-            + len(which) * blocks.move_work
-        )
+        per_arc = 5e-9 * (blocks.layout.width + 20)
+        self._host_work += 6e-4 + per_arc * len(caps) + blocks.move_work * len(which)
 
     def _cap(self, beliefs: Points) -> np.ndarray:
         return self.blocks.products(beliefs, self._ceiling.by_block(self.blocks.layout)).max(axis=1)
@@ -212,19 +205,15 @@ class Upper:
         blocks, gains = self.blocks, self._gains()
         pairs = np.unique(nodes * blocks.num_actions + actions)
         pairs = pairs[self.points.homes[pairs // blocks.num_actions].argsort(kind="stable")]
-        floats = (
-            blocks.mean_branches
-            * blocks.layout.width
-            * (1 + len(gains) / blocks.layout.count / 1000)
-        )
+        # Batches shrink as the points grow, so that the clock is read as often.
+        crowding = 1 + len(gains) / blocks.layout.count / 1000
+        floats = blocks.mean_branches * blocks.layout.width * crowding
         for batch in batches(len(pairs), int(floats), 1 << 19):
             if batch.start and must_end():
                 return
             arcs, joint, *_ = self.successors(*np.divmod(pairs[batch], blocks.num_actions))
             if chosen is None:
-                _, found = self.shelf.best(
-                    self._inverses(joint.weights), joint.blocks, scales=gains
-                )
+                _, found = self._best(joint, gains)
             else:
                 found = chosen[arcs]
             share, rest = self._split(joint, found)
@@ -282,13 +271,12 @@ class Upper:
         slots, gains = self.shelf.slots, self._gains()
         is_kept = np.empty(len(slots), bool)
         for batch in batches(len(slots), self.blocks.layout.width, 1 << 21):
-            weights, homes = self.weights[slots[batch]], self.points.homes[slots[batch]]
-            scores, _ = self.shelf.best(self._inverses(weights), homes, scales=gains)
+            scores, _ = self._best(self.beliefs(slots[batch]), gains)
             is_kept[batch] = scores <= gains[batch] * (1 + 1e-5)
         self.shelf.offer(slots[is_kept], self.points.homes[slots[is_kept]])
 
-    def _inverses(self, weights: np.ndarray) -> np.ndarray:
-        """1 / each of [N, W] weights, once they are normalised."""
-        inverses = Points(weights[:, 0], weights).normalised().weights.astype(self._sizes.dtype)
+    def _best(self, beliefs: Points, gains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The most that a point on offer saves at each belief, and which."""
+        inverses = beliefs.normalised().weights.astype(self._sizes.dtype)
         inverses += _DUST
-        return np.reciprocal(inverses, out=inverses)
+        return self.shelf.best(np.reciprocal(inverses, out=inverses), beliefs.blocks, scales=gains)

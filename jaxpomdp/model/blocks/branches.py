@@ -63,18 +63,20 @@ class Branches:
     def _entries(self, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return ranges(self._entry_firsts[edges], self._entry_firsts[edges + 1])
 
-    def possible(self, predicted: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`along`, for the branches that have a chance after these [E, W] predictions."""
+    def possible(
+        self, predicted: np.ndarray, rows: np.ndarray, edges: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`along`, for the branches that have a chance after each edge's row of `predicted`."""
         sources, branches = self.along(edges)
         kept = self._is_sure[branches]
         doubtful = (~(kept | self._is_thin[branches])).nonzero()[0]
         for batch in batches(len(doubtful), predicted.shape[1], 1 << 15):
             at = doubtful[batch]
             seen = self.likelihood[self.rows[branches[at]]]
-            kept[at] = row_products(predicted[sources[at]], seen) > 0
+            kept[at] = row_products(predicted[rows[sources[at]]], seen) > 0
         if len(self._places):
             owners, entries = self._entries(edges)
-            is_held = predicted[owners, self._places[entries]] > 0
+            is_held = predicted[rows[owners], self._places[entries]] > 0
             shifts = sources.searchsorted(np.arange(len(edges))) - self.firsts[edges]
             kept[shifts[owners[is_held]] + self._entry_branches[entries[is_held]]] = True
         return sources[kept], branches[kept]

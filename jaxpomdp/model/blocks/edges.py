@@ -81,10 +81,15 @@ class Edges:
 
     def _multiply(self, rows: np.ndarray, edges: np.ndarray, forward: bool) -> np.ndarray:
         sizes, width = self.sizes[edges], rows.shape[1]
-        (moving,) = sizes.nonzero()
-        distinct, kinds, counts = np.unique(edges[moving], return_inverse=True, return_counts=True)
-        is_bulk = (sizes[moving] * counts[kinds] >= _WORTH_A_CALL) | (len(distinct) <= _FEW_EDGES)
-        bulk, rest = moving[is_bulk], moving[~is_bulk]
+        (bulk,) = sizes.nonzero()
+        rest = bulk[:0]
+        if min(len(bulk), len(self.sizes)) > _FEW_EDGES:
+            distinct, kinds, counts = np.unique(
+                edges[bulk], return_inverse=True, return_counts=True
+            )
+            if len(distinct) > _FEW_EDGES:
+                is_worth = sizes[bulk] * counts[kinds] >= _WORTH_A_CALL
+                bulk, rest = bulk[is_worth], bulk[~is_worth]
         for edge, places in grouped(edges[bulk]):
             at = bulk[places]
             rows[at] = (self._matrix(edge, width)[forward] @ rows[at].T).T

@@ -17,9 +17,9 @@ IMPOSSIBLE = -2  # the link for a signal that a block and action cannot give
 
 
 class Forecast(NamedTuple):
-    """Where N beliefs go under their actions: along E edges, and then R branches."""
+    """Where N beliefs go under their actions, along R branches."""
 
-    predicted: np.ndarray  # [E, W]
+    predicted: np.ndarray  # [E, W] the beliefs as they were, and then as moved
     owners: np.ndarray  # [R] the belief, in rising order
     sources: np.ndarray  # [R] the row of `predicted`
     branches: np.ndarray  # [R]
@@ -126,11 +126,15 @@ class Blocks:
     ) -> Forecast:
         """For `points[which]` and their actions: `every` branch, or those that have a chance."""
         owners, edges = self._edges(points.blocks[which], actions)
-        predicted = self.edges.push(points.weights[which[owners]], edges)
-        sources, branches = (
-            self.branches.along(edges) if every else self.branches.possible(predicted, edges)
+        # An edge that moves nothing needs no row of its own.
+        rows, (moving,) = which[owners], self.edges.sizes[edges].nonzero()
+        moved = self.edges.push(points.weights[rows[moving]], edges[moving])
+        predicted = np.concatenate([points.weights, moved])
+        rows[moving] = len(points) + np.arange(len(moving))
+        along, branches = (
+            self.branches.along(edges) if every else self.branches.possible(predicted, rows, edges)
         )
-        return Forecast(predicted, owners[sources], sources, branches)
+        return Forecast(predicted, owners[along], rows[along], branches)
 
     def joint(self, forecast: Forecast) -> Points:
         """P(signal, next state) along each branch of a forecast."""
