@@ -1,10 +1,13 @@
 """Seeded random models, each as a jaxpomdp model and as the oracles' dense tables."""
 
+from unittest import mock
+
 import numpy as np
 from hypothesis import strategies as st
 
 import jaxpomdp as jp
 from jaxpomdp import reference
+from jaxpomdp.model.blocks import Blocks, partition
 
 # Few shapes, so that examples share their compiled kernels.
 SHAPES = [(2, 3, 2), (3, 5, 4)]
@@ -30,6 +33,15 @@ def random_dense(seed, shape=(3, 5, 4), discount=0.8):
         discount,
         distributions(rng, (states,)),
     )
+
+
+def informative(seed, shape, discount):
+    """States that last and rewards that depend on them, so that only trials close the gap."""
+    dense = random_dense(seed, shape, discount)
+    lasting = 0.8 * np.eye(shape[1]) + 0.2 * dense.transition
+    blurred = 0.6 * dense.observation + 0.4 / shape[2]
+    reward = 3 * (dense.reward - dense.reward.mean(axis=1, keepdims=True))
+    return dense._replace(transition=lasting, observation=blurred, reward=reward)
 
 
 def build(dense, storage="auto", objective="reward", **structure):
@@ -126,3 +138,28 @@ def observed_cases(draw, discounts=(0.0, 0.5, 0.9), allowed=(False, True), termi
     storage = draw(st.sampled_from(["dense", "sparse"]))
     model = build_observed(oracle, storage, draw(st.sampled_from(["reward", "cost"])))
     return model, oracle, np.random.default_rng(seed + 1)
+
+
+def random_blocked(seed, labels=LABELS[0], discount=0.8, start="spanning"):
+    """Dense tables whose observations name the block reached, though none is declared.
+
+    No step leads to state 0, so it is in no block. The start is "inside" one block, "spanning"
+    several, or partly "outside" them all. Also gives each state's block, or -1.
+    """
+    inner = reference.explicit(random_observed(seed, labels, discount))
+    rng, labels = np.random.default_rng(seed), np.array([-1, *labels])
+    transition = np.pad(inner.transition, ((0, 0), (1, 0), (1, 0)))
+    transition[:, 0] = transition[:, 1]
+    observation = np.concatenate([inner.observation[:, :1], inner.observation], axis=1)
+    reward = np.column_stack([inner.reward.mean() + rng.normal(size=3), inner.reward])
+    support = {"inside": labels == 0, "spanning": labels >= 0, "outside": labels <= 0}[start]
+    weights = support * (0.2 + rng.random(len(labels)))
+    dense = reference.Dense(transition, observation, reward, discount, weights / weights.sum())
+    return dense, labels
+
+
+def with_small_blocks(model):
+    """The same model, once it has found the blocks that only a large one would look for."""
+    with mock.patch.multiple(partition, _FEWEST_STATES=0, _LEAST_SAVING=1):
+        assert not Blocks.of(model.exact).layout.is_whole
+    return model
