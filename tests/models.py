@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import jaxpomdp as jp
 from jaxpomdp import reference
-from jaxpomdp.model.blocks import Blocks, partition
+from jaxpomdp.model.blocks import partition
 
 # Few shapes, so that examples share their compiled kernels.
 SHAPES = [(2, 3, 2), (3, 5, 4)]
@@ -161,5 +161,5 @@ def random_blocked(seed, labels=LABELS[0], discount=0.8, start="spanning"):
 def with_small_blocks(model):
     """The same model, once it has found the blocks that only a large one would look for."""
     with mock.patch.multiple(partition, _FEWEST_STATES=0, _LEAST_SAVING=1):
-        assert not Blocks.of(model.exact).layout.is_whole
+        assert not model.blocks().layout.is_whole
     return model

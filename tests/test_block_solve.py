@@ -7,7 +7,6 @@ from soundness import Problem, assert_verified, earned, solve_checked
 
 import jaxpomdp as jp
 from jaxpomdp import reference
-from jaxpomdp.model.blocks import Blocks
 
 METHODS = ["auto", "pbvi", "perseus"]
 PROBLEMS = {
@@ -48,7 +47,7 @@ def test_a_model_that_reaches_only_one_small_block(tiger):
 
 
 def test_tag_is_solved_by_the_blocks_that_are_found(tag):
-    layout = Blocks.of(tag.exact).layout
+    layout = tag.blocks().layout
     assert layout.count >= 29
     assert layout.width <= 30
     solution = jp.solve(tag, max_rounds=2)
@@ -64,7 +63,7 @@ def test_hiding_the_robot_of_rock_sample_changes_nothing():
     tables = {name: getattr(seen, name) for name in ("observation", "reward", "discount", "start")}
     hidden = jp.pomdp(transition=seen.dense_transition(), **tables)
     assert hidden.observed is None
-    assert Blocks.of(hidden.exact).layout.width == 16
+    assert hidden.blocks().layout.width == 16
     first, second = (jp.solve(model, max_rounds=30) for model in (seen, hidden))
     assert first.status == second.status == "gap"
     assert max(first.lower, second.lower) <= min(first.upper, second.upper)
@@ -123,9 +122,9 @@ def test_plug_ins_and_given_beliefs(name, source):
 
 
 def test_another_start_finds_its_own_blocks(tag):
-    Blocks.of(tag.exact)
+    tag.blocks()
     model = tag.replace(start=np.full(tag.num_states, 1 / tag.num_states))
-    assert Blocks.of(model.exact) is not Blocks.of(tag.exact)
+    assert model.blocks() is not tag.blocks()
     assert_verified(model, jp.solve(model, max_rounds=1))
 
 

@@ -9,7 +9,7 @@ from soundness import NOISE, Problem, earned
 
 import jaxpomdp as jp
 from jaxpomdp import reference
-from jaxpomdp.model.blocks import Blocks, Points, branches, edges
+from jaxpomdp.model.blocks import Points, branches, edges
 from jaxpomdp.policy.block_graph import BlockGraph
 
 PROBLEMS = {
@@ -44,7 +44,7 @@ def changed(policy, actions=None, links=None, **stored):
 @pytest.mark.parametrize("start", ["inside", "spanning", "outside"])
 def test_the_blocks_are_the_states_that_can_share_a_posterior(labels, start):
     dense, labels = random_blocked(0, labels, start=start)
-    found, _ = Blocks.of(Problem.blocked(dense).model.exact).layout.homes
+    found, _ = Problem.blocked(dense).model.blocks().layout.homes
     np.testing.assert_array_equal(found < 0, labels < 0)
     np.testing.assert_array_equal(found[:, None] == found, labels[:, None] == labels)
 
@@ -56,7 +56,7 @@ def test_steps_match_the_dense_oracles(name, stacked, thin_up_to, monkeypatch):
     monkeypatch.setattr(branches, "_THIN_UP_TO", thin_up_to)
     monkeypatch.setattr(edges, "_FEW_EDGES", 0 if stacked else 1000)
     model, dense, _ = PROBLEMS[name]()
-    blocks, rng = Blocks.of(model.exact), np.random.default_rng(0)
+    blocks, rng = model.blocks(), np.random.default_rng(0)
     layout, points = blocks.layout, inside(blocks.layout)
     beliefs = layout.spread(points)
     rewards = beliefs @ dense.reward.T

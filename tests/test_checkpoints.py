@@ -25,7 +25,6 @@ from soundness import Problem, assert_verified, solve_checked
 import jaxpomdp as jp
 from jaxpomdp import reference
 from jaxpomdp.cli import main
-from jaxpomdp.model.blocks import Blocks
 from jaxpomdp.solvers.checkpoints import load_checkpoint
 
 DATA = Path(__file__).parent / "data"
@@ -160,7 +159,7 @@ def test_another_model_is_refused(saved, tiger):
 def test_a_plain_policy_resumes_on_a_model_that_has_blocks(found):
     plain = jp.solve(Problem.plain(found.problem.dense).model, max_rounds=1)
     assert plain.policy.layout.is_whole
-    assert Blocks.of(found.model.exact).layout.count > 1
+    assert found.model.blocks().layout.count > 1
     solution, _ = solve_checked(found.problem, resume=plain.policy, gap=0, max_rounds=1)
     assert solution.trace[0].lower >= plain.lower - 1e-9
 

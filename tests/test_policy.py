@@ -12,7 +12,6 @@ from models import cases
 
 import jaxpomdp as jp
 from jaxpomdp import reference
-from jaxpomdp.model.blocks import Blocks
 from jaxpomdp.policy.evaluation import Evaluation
 from jaxpomdp.policy.nodes import Nodes
 
@@ -39,7 +38,7 @@ def test_evaluation_matches_the_oracle(case):
     model, dense, rng = case
     actions, links = random_graph(model, rng, 20)
     nodes = Nodes(np.zeros((20, model.num_states)), 0 * actions, actions, links)
-    list(Evaluation(Blocks.of(model.exact), nodes).passes(1e-11))
+    list(Evaluation(model.blocks(), nodes).passes(1e-11))
     np.testing.assert_allclose(
         nodes.vectors, reference.graph_values(dense, actions, links), atol=1e-8
     )

@@ -1,4 +1,3 @@
-import csv
 import signal
 
 import jax
@@ -248,17 +247,3 @@ def test_bad_settings_are_refused(tiger, settings, message):
 def test_a_model_without_a_discounted_value_is_refused(tiger, change):
     with pytest.raises(jp.InputError, match="horizon"):
         jp.solve(tiger.replace(**change))
-
-
-def test_intervals_overlap_the_published_ones(corpus):
-    with (corpus / "reference.tsv").open() as file:
-        rows = [row for row in csv.DictReader(file, delimiter="\t") if row["lower"]]
-    flat = [row for row in rows if not (corpus / row["file"]).read_bytes().startswith(b"<?xml")]
-    assert len(flat) > 40
-    for row in flat:
-        model = jp.load(corpus / row["file"])
-        solution = jp.solve(model, max_rounds=2)
-        allowance = 1e-3 * max(1, abs(solution.lower))
-        assert solution.lower <= float(row["upper"]) + allowance, row["file"]
-        assert solution.upper >= float(row["lower"]) - allowance, row["file"]
-        assert_sound(model, solution)

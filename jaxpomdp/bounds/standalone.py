@@ -10,7 +10,7 @@ from jaxpomdp.bounds.pessimistic import blind_nodes
 from jaxpomdp.bounds.sawtooth import Sawtooth
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, checks
-from jaxpomdp.model.blocks import Blocks, Layout
+from jaxpomdp.model.blocks import Layout
 from jaxpomdp.policy.graph import PolicyGraph
 
 _TOLERANCE = 1e-7  # as a share of the rewards' scale
@@ -50,7 +50,7 @@ def blind(model: Model) -> PolicyGraph:
     model.require_discounted()
     observed, states = model.exact.observed, model.num_states
     layout = Layout.whole(states) if observed is None else Layout.of(observed)
-    nodes, publish = blind_nodes(model, Blocks.of(model.exact, layout), [*range(model.num_actions)])
+    nodes, publish = blind_nodes(model, model.blocks(layout), [*range(model.num_actions)])
     return publish(nodes)[0]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxpomdp.arrays import Array, is_traced
 from jaxpomdp.errors import InputError, require_type
+from jaxpomdp.model.blocks import Blocks, Layout, find_layout
 from jaxpomdp.model.entry import checked_fields, stacked_transition
 from jaxpomdp.model.exact import Exact
 from jaxpomdp.model.idle import looped
@@ -224,6 +225,21 @@ class Model:
             self.terminal,
             self.colours,
         )
+
+    def blocks(self, layout: Layout | None = None) -> Blocks:
+        """The model as `solve` and `verify` take it: in its own layout, or in this one."""
+        layout, latest = layout or self._own_layout, self._latest_blocks
+        if not (latest and np.array_equal(latest[0].layout.states, layout.states)):
+            latest[:] = [Blocks(self.exact, layout)]
+        return latest[0]
+
+    @functools.cached_property
+    def _own_layout(self) -> Layout:
+        return find_layout(self.exact)
+
+    @functools.cached_property
+    def _latest_blocks(self) -> list[Blocks]:
+        return []
 
     def require_discounted(self) -> None:
         """Refuse a model that has no infinite-horizon value."""

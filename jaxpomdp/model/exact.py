@@ -6,16 +6,12 @@ import functools
 import numpy as np
 import scipy.sparse
 
+from jaxpomdp.arrays import grouped
 from jaxpomdp.model.signals import num_colours
 from jaxpomdp.model.sparse import row_range, sharing
 
 _EPSILON = float(np.finfo(np.float64).eps)
 DENSE_FROM = 0.1  # the density from which BLAS beats a sparse product
-
-
-def by_action(actions: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    """Each action that occurs, with the places where it does."""
-    return [(action, (actions == action).nonzero()[0]) for action in set(actions.tolist())]
 
 
 def draw(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -28,7 +24,7 @@ def draw(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 class Exact:
     """Rows sum to 1 and rewards are maximised. `discount` is NaN where the model has none.
 
-    `joint`, `update` and `sample` work on signals, which with a single colour are the observations.
+    `update` and `sample` work on signals, which with a single colour are the observations.
     """
 
     transition: scipy.sparse.csr_array  # [A x S, S'], row a * S + s
@@ -86,19 +82,13 @@ class Exact:
     def push(self, beliefs: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """The next state's distribution: [B, S] and [B] to [B, S']."""
         predicted = np.empty(beliefs.shape)
-        for action, rows in by_action(actions):
+        for action, rows in grouped(actions):
             predicted[rows] = (self._operators[action][1] @ beliefs[rows].T).T
         return predicted
 
     def pull(self, values: np.ndarray, action: int) -> np.ndarray:
         """The expected next value from each state, for [S'] or [B, S']."""
         return (self._operators[action][0] @ values.T).T
-
-    def joint(self, beliefs: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """P(observation, next state) after one action for each belief: [B, Z, S']."""
-        joint = self.likelihood[actions]
-        joint *= self.push(beliefs, actions)[:, None]
-        return joint
 
     def update(
         self, beliefs: np.ndarray, actions: np.ndarray, observations: np.ndarray

@@ -126,8 +126,9 @@ class BlockGraph(PolicyGraph):
         checks.require_shape("the policy's blocks", blocks.shape, (count,), "node")
         Names("block", len(states)).indices(blocks)
         members = np.asarray(model.states.indices(states[states != -1]))
-        if np.bincount(members, minlength=1).max() != 1 or len(np.unique(blocks)) < len(states):
-            raise InputError("the policy's blocks overlap, or one of them has no node.")
+        is_bare = (states < 0).all(axis=1).any() or len(np.unique(blocks)) < len(states)
+        if is_bare or np.bincount(members).max() > 1:
+            raise InputError("the policy's blocks overlap, or one has no state or no node.")
         for vectors in narrow, elsewhere, wide:
             require_sensible(vectors)
         observed = model.exact.observed

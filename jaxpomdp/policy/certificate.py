@@ -35,7 +35,7 @@ def verify(model: Model, policy: PolicyGraph) -> float:
     require_graph(model, policy)
     model.require_discounted()
     exact = model.exact
-    blocks, nodes = by_block(exact, policy)
+    blocks, nodes = by_block(model, policy)
     excess, rounding = nodes.residuals(blocks).max(), exact.rounding(nodes.vectors)
     if not isinstance(policy, BlockGraph):
         value = (nodes.vectors @ exact.start).max()
@@ -50,14 +50,14 @@ def verify(model: Model, policy: PolicyGraph) -> float:
     return model.sign * float(value - (excess + rounding) / (1 - exact.discount))
 
 
-def by_block(exact: Exact, policy: PolicyGraph) -> tuple[Blocks, Nodes]:
+def by_block(model: Model, policy: PolicyGraph) -> tuple[Blocks, Nodes]:
     """The nodes that lie in blocks, provided that they are lawful and keep to their blocks."""
     if isinstance(policy, BlockGraph):
-        vectors, homes = policy.stored.narrow, np.asarray(policy.stored.blocks)
+        vectors, homes = policy.stored.narrow, np.asarray(policy.stored.blocks, np.intp)
     else:
         vectors, homes = policy.vectors, np.zeros(len(policy.actions), np.intp)
-    blocks, count = Blocks.of(exact, policy.layout), len(homes)
-    actions, links = np.asarray(policy.actions)[:count], blank_links(blocks, count)
+    blocks, count = model.blocks(policy.layout), len(homes)
+    actions, links = np.asarray(policy.actions, np.intp)[:count], blank_links(blocks, count)
     if not blocks.allowed[homes, actions].all():
         raise InputError("the policy takes an action where it is not allowed.")
     owners, branches = blocks.branches_of(homes, actions)

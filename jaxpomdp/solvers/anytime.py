@@ -102,20 +102,20 @@ def _starting_point(
     model: Model, layout: Layout | None, resume: Path | PolicyGraph | None
 ) -> tuple[Blocks, Nodes | None, SavedPoints | None]:
     if resume is None:
-        return Blocks.of(model.exact, layout), None, None
+        return model.blocks(layout), None, None
     policy, points = (
         load_checkpoint(resume, model) if isinstance(resume, str | os.PathLike) else (resume, None)
     )
     require_graph(model, policy, "resume")
     # One block suits any start. Other blocks must be this model's own, which depend on its start.
     if not (policy.layout.is_whole and model.observed is None):
-        own = Blocks.of(model.exact, layout).layout
+        own = model.blocks(layout).layout
         if not np.array_equal(own.states, policy.layout.states):
             raise InputError(
                 "the policy to resume from has other blocks of states than this solve; "
                 "give it the same start and beliefs as the solve that made it."
             )
-    blocks, nodes = by_block(model.exact, policy)
+    blocks, nodes = by_block(model, policy)
     return blocks, nodes._replace(vectors=nodes.vectors.copy()), points
 
 

@@ -1,4 +1,4 @@
-"""Point-based backups by block. The device scores every successor; the host builds the vectors."""
+"""Point-based backups by block. A shelf scores every successor, and the best ones give links."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Choices(NamedTuple):
 
 
 class Backer:
-    """Takes float64 in the model's units. On the device, values are centred and scaled."""
+    """Takes float64 in the model's units. On the shelf, values are centred and scaled."""
 
     def __init__(self, blocks: Blocks, sizes: Sizes) -> None:
         self._blocks, width = blocks, blocks.layout.width
@@ -84,9 +84,7 @@ class Backer:
         factors = self._factor_of[branches]
         if (unknown := self._defaults[factors] < 0).any():
             asked, firsts = np.unique(factors[unknown], return_index=True)
-            ones, targets = (
-                np.ones((1, blocks.layout.width)),
-                blocks.branches.targets[branches[unknown]],
-            )
+            ones = np.ones((1, blocks.layout.width))
+            targets = blocks.branches.targets[branches[unknown]]
             _, self._defaults[asked] = self.shelf.best(ones, targets[firsts], 0 * asked, asked)
         links[owners, blocks.branches.signals[branches]] = self._defaults[factors]

@@ -51,12 +51,12 @@ class SavedPoints(NamedTuple):
 
     def restore(self, upper: Upper, must_end: Callable[[float], bool]) -> bool:
         """Rebuild `upper`, working every value out again. Returns whether there was time to."""
-        nodes = np.empty(len(self.points), np.intp)
+        nodes = np.empty(min(len(self.points), upper.room), np.intp)
         for batch in batches(len(nodes), self.points.shape[1], 1 << 18):
-            if must_end(0) or upper.is_full:
-                return upper.is_full
+            if must_end(0):
+                return False
             nodes[batch] = upper.add(
-                Points(self.point_blocks[batch], self.points[batch].astype(float))
+                Points(self.point_blocks[batch].astype(np.intp), self.points[batch].astype(float))
             )
         # With another start the arcs are numbered differently, and trials link them anew.
         if len(self.arcs) == upper.arcs.size and np.array_equal(

@@ -13,16 +13,18 @@ from jaxpomdp.solvers.stopping import Stopping
 
 _BLIND_WORK = 0.05  # nominal seconds
 _ALL_BLIND_UP_TO = 100_000  # actions x states, where a block counts as 20 more
+_BYTES_FOR_BLIND = 1000  # of the budget for each of those, so that the search keeps most of it
 _CLOSING_OVERHEAD = 0.01  # seconds, whatever the size
 
 
 class Floor:
     """`policy` earns `reward`. It begins as the best blind one."""
 
-    def __init__(self, model: Model, blocks: Blocks) -> None:
+    def __init__(self, model: Model, blocks: Blocks, memory: float) -> None:
         exact = model.exact
         actions, steps = promising_actions(exact), 30
-        if exact.reward.size + 20 * blocks.allowed.size <= _ALL_BLIND_UP_TO:
+        size = exact.reward.size + 20 * blocks.allowed.size
+        if size <= min(_ALL_BLIND_UP_TO, memory / _BYTES_FOR_BLIND):
             actions = [*range(model.num_actions)]
             step_work = 1e-4 * len(actions) + 2e-9 * exact.transition.nnz + 3e-8 * exact.reward.size
             steps = 3 + min(100, int(_BLIND_WORK / step_work))

@@ -15,7 +15,7 @@ _CALL_SECONDS = 6e-4  # nominal cost of a tile beyond its arithmetic
 
 
 class Pool:
-    """Slot k holds a node of the history, and mirrors slot k of the device's shelf.
+    """Slot k holds a node of the history, and mirrors slot k of the backer's shelf.
 
     The demand for a vector is the weighted sum of the beliefs at which it was chosen. Its total
     says how much the vector matters, and its direction is the best place to back it up next.

@@ -45,10 +45,12 @@ class Settings(NamedTuple):
 class Run:
     """Works in maximised rewards, between a floor that the policy earns and a ceiling."""
 
-    def __init__(self, model: Model, blocks: Blocks, settings: Settings, stopping: Stopping):
+    def __init__(
+        self, model: Model, blocks: Blocks, settings: Settings, stopping: Stopping
+    ) -> None:
         self._model, self._blocks = model, blocks
         self._settings, self._stopping = settings, stopping
-        self._floor = Floor(model, blocks)
+        self._floor = Floor(model, blocks, settings.memory)
         if settings.resumed is not None:
             lower_to_truth(blocks, settings.resumed)
             self._floor.offer(*self._floor.publish(settings.resumed))

@@ -25,7 +25,7 @@ class Search:
         round: the number of rounds finished.
         beliefs: [N, S] the beliefs that the search holds.
         most_beliefs: how many it may hold, by `beliefs=` and the memory budget.
-        batch: the episodes in a round; the device backs up at most twice as many beliefs at once.
+        batch: the episodes in a round.
     """
 
     def __init__(self, model: Model, walker: Walker, optimistic: Callable[[], Bound]) -> None:

@@ -128,7 +128,8 @@ class Shelf:
         width = self.rows.shape[1]
         for first, end in itertools.pairwise(cuts):
             low, high = queries.spans[first].tolist()
-            rows = self.rows if high - low == len(self.rows) else self.rows[self.slots[low:high]]
+            is_all = high - low == len(self.rows) and (np.diff(self.slots) > 0).all()
+            rows = self.rows if is_all else self.rows[self.slots[low:high]]
             floats = max(len(rows), width) if self._score is products else rows.size
             size = max((1 << 17) // floats, 64 if self._score is products else 1)
             for batch in range(first, end, size):

@@ -36,7 +36,7 @@ class Tightener:
         self._model, self._must_end, self._saved = model, must_end, saved
         self.ceiling = Ceiling(model.exact)
         # TIB is dense over all states, and adds little to trials that work by block.
-        last: Stage = "tib" if blocks.layout.count == 1 else "fib"
+        last: Stage = "tib" if blocks.layout.is_whole else "fib"
         self._steps = self.ceiling.steps(last, 1e-5 * model.exact.reward_scale, memory)
         self._next_step = next(self._steps)
         self._ceiling_work = self._trial_work = 0.0

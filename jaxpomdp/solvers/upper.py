@@ -58,8 +58,12 @@ class Upper:
         return self._host_work + self.shelf.work
 
     @property
+    def room(self) -> int:
+        return max(0, self._sizes.points - self.points.size)
+
+    @property
     def is_full(self) -> bool:
-        return self.points.size >= self._sizes.points
+        return self.room == 0
 
     @property
     def root_values(self) -> np.ndarray:
@@ -218,6 +222,7 @@ class Upper:
                 found = chosen[arcs]
             share, rest = self._split(joint, found)
             better = rest + share * self.points.values[found] < self._interpolated(arcs)
+            better |= chosen is not None  # their values are yet to settle
             self._link(arcs[better], found[better], share[better], rest[better])
 
     def open(self, arcs: np.ndarray, joint: Points) -> np.ndarray:

@@ -10,7 +10,6 @@ from jaxpomdp.errors import InputError
 from jaxpomdp.model.blocks.branches import ActionBranches, Branches
 from jaxpomdp.model.blocks.edges import ActionEdges, Edges
 from jaxpomdp.model.blocks.layout import Layout, Points
-from jaxpomdp.model.blocks.partition import find_layout
 from jaxpomdp.model.exact import Exact
 
 IMPOSSIBLE = -2  # the link for a signal that a block and action cannot give
@@ -66,16 +65,6 @@ class Blocks:
         self._keys = keys[self._by_key]
         if (self._keys[1:] == self._keys[:-1]).any():
             raise InputError("the observations do not tell the policy's blocks apart.")
-
-    @classmethod
-    def of(cls, exact: Exact, layout: Layout | None = None) -> "Blocks":
-        """In this layout, or the model's own, which is kept for the next call."""
-        if "blocks" not in vars(exact) and layout is None:
-            vars(exact)["blocks"] = cls(exact, find_layout(exact))
-        own = vars(exact).get("blocks")
-        if layout is None or (own and np.array_equal(own.layout.states, layout.states)):
-            return vars(exact)["blocks"]
-        return cls(exact, layout)
 
     @functools.cached_property
     def mean_branches(self) -> float:
