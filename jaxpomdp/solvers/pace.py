@@ -2,7 +2,8 @@
 
 import bisect
 
-_MOST_SHARE = 6.0
+_LEAST_SHARE, _MOST_SHARE = 0.5, 6.0
+_FAVOUR = 4  # trials also find the beliefs at which the method later gains
 
 
 class Pace:
@@ -33,7 +34,7 @@ class Pace:
 
 
 def trials_share(trials: Pace, method: Pace) -> float:
-    """The trials' work for each unit of the method's. They move both bounds, so 1 or more."""
-    if trials.rate() >= _MOST_SHARE * method.rate():
+    """The trials' work for each unit of the method's."""
+    if _FAVOUR * trials.rate() >= _MOST_SHARE * method.rate():
         return _MOST_SHARE
-    return max(trials.rate() / method.rate(), 1)
+    return max(_FAVOUR * trials.rate() / method.rate(), _LEAST_SHARE)
