@@ -1,0 +1,167 @@
+"""Fixed points on the device, differentiated where they stand and not through the iterations."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from jaxpomdp.arrays import contract
+
+_MEMORY = 8  # past steps that Anderson acceleration combines
+_PATIENCE = 2 * _MEMORY  # steps without a smaller residual, before acceleration is given a rest
+_NOISE = 16  # a residual that stalls within this many epsilons of the largest entry is rounding
+_LOOSEST_DERIVATIVE = 1e-4
+
+
+class FixedPoint(NamedTuple):
+    value: Any  # shaped like the guess; the best iterate, if not converged
+    residual: jax.Array  # [] the largest entry of |step(x) - x|
+    iterations: jax.Array  # [] int32, calls of `step`
+    converged: jax.Array  # [] bool
+
+
+def fixed_point(
+    step: Callable[[Any], Any], guess: Any, *, tolerance: Any, max_iterations: Any
+) -> FixedPoint:
+    """The x with step(x) = x, for a contraction on a pytree of floats.
+
+    Iteration ends when the residual is within `tolerance`, or is only rounding: tolerance 0 asks
+    for all that the precision can give. The error in x is at most residual / (1 - modulus).
+
+    Derivatives with respect to whatever `step` closes over are implicit, in either mode and of any
+    order. Each is one more matrix-free solve, with `tolerance` relative to its right-hand side
+    and the same `max_iterations`. They are NaN if that solve fails, or if `converged` is False.
+    """
+    start, unravel = ravel_pytree(jax.tree.map(lambda leaf: jnp.asarray(leaf, float), guess))
+    tolerance = jax.lax.stop_gradient(jnp.asarray(tolerance, float))
+
+    def residual(point: jax.Array) -> jax.Array:
+        return ravel_pytree(step(unravel(point)))[0].astype(point.dtype) - point
+
+    def solve(function: Callable, point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        root, *report = _find_root(function, point, tolerance, max_iterations)
+        return root, jnp.array(report, float)  # custom_root takes only floats beside the root
+
+    def solve_linear(product: Callable, target: jax.Array) -> jax.Array:
+        size = _largest(target)
+        unit = target / jnp.where(size > 0, size, 1)
+        share = jnp.minimum(tolerance, _LOOSEST_DERIVATIVE)
+        found = _find_root(lambda point: product(point) - unit, -unit, share, max_iterations)
+        return found.value * jnp.where(found.converged, size, jnp.nan)
+
+    def solve_tangent(product: Callable, target: jax.Array) -> jax.Array:
+        return jax.lax.custom_linear_solve(product, target, solve_linear, solve_linear)
+
+    root, report = jax.lax.custom_root(residual, start, solve, solve_tangent, has_aux=True)
+    size, iterations, converged = jax.lax.stop_gradient(report)
+    value = unravel(differentiable_if(converged > 0, root))
+    return FixedPoint(value, size, iterations.astype(jnp.int32), converged > 0)
+
+
+@jax.custom_jvp
+def differentiable_if(is_sound: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, whose derivatives are NaN unless `is_sound`."""
+    return value
+
+
+@differentiable_if.defjvp
+def _spoil_tangent(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    return differentiable_if(*primals), tangents[1] * jnp.where(primals[0], 1, jnp.nan)
+
+
+def _largest(vector: jax.Array) -> jax.Array:
+    return jnp.abs(vector).max()
+
+
+class _Secants(NamedTuple):
+    """Changes of the residual, made orthonormal, and the changes of the image that go with them."""
+
+    residuals: jax.Array  # [M, N]
+    images: jax.Array  # [M, N]
+
+    def extended(self, residual: jax.Array, image: jax.Array, keep: jax.Array) -> "_Secants":
+        """With one more pair of changes, in place of the oldest; or of all, unless `keep`."""
+        size = _largest(residual)
+        residual, image = (part / jnp.where(size > 0, size, jnp.inf) for part in (residual, image))
+        older = jax.tree.map(lambda rows: rows[:-1], self)
+        shares = contract("mn,n->m", older.residuals, residual)
+        rest = residual - contract("m,mn->n", shares, older.residuals)
+        # A change that the older ones all but span has only rounding to add to them.
+        keep &= _largest(rest) > jnp.finfo(rest.dtype).eps ** 0.5
+        residual = jnp.where(keep, rest, residual)
+        image = jnp.where(keep, image - contract("m,mn->n", shares, older.images), image)
+        length = jnp.where(size > 0, jnp.linalg.norm(residual), 1)
+        return _Secants(
+            jnp.concatenate([residual[None] / length, jnp.where(keep, older.residuals, 0)]),
+            jnp.concatenate([image[None] / length, jnp.where(keep, older.images, 0)]),
+        )
+
+    def correction(self, residual: jax.Array) -> jax.Array:
+        return contract("m,mn->n", contract("mn,n->m", self.residuals, residual), self.images)
+
+
+class _Search(NamedTuple):
+    point: jax.Array  # [N] the next to try
+    last_residual: jax.Array  # [N]
+    last_image: jax.Array  # [N]
+    secants: _Secants
+    best: jax.Array  # [N] the image of the point with the least residual
+    least: jax.Array  # [] that residual
+    iterations: jax.Array
+    misses: jax.Array  # accelerated steps since the least
+    plain_steps: jax.Array  # still to take before accelerating again
+    rest: jax.Array  # the plain steps that the next setback brings
+
+
+def _find_root(
+    residual_at: Callable, start: jax.Array, tolerance: jax.Array, max_iterations: Any
+) -> FixedPoint:
+    """Iterate x + residual_at(x), with Anderson acceleration.
+
+    Extrapolation can stray or stall. It then gives way, for a growing number of steps, to plain
+    iteration from the best point so far, which always contracts.
+    """
+    epsilon = jnp.finfo(start.dtype).eps
+
+    def is_done(search: _Search) -> jax.Array:
+        noise = epsilon * _largest(search.best) * jnp.where(search.misses >= _MEMORY, _NOISE, 1)
+        return (search.least <= jnp.maximum(tolerance, noise)) & (search.least < jnp.inf)
+
+    def goes_on(search: _Search) -> jax.Array:
+        is_broken = (search.iterations > 0) & (search.least == jnp.inf)
+        return ~(is_done(search) | is_broken) & (search.iterations < max_iterations)
+
+    def advance(search: _Search) -> _Search:
+        residual = residual_at(search.point)
+        image, size = search.point + residual, _largest(residual)
+        is_plain = search.plain_steps > 0
+        is_better = (size < search.least) & jnp.isfinite(image).all()
+        best = jnp.where(is_better | (search.iterations == 0), image, search.best)
+        misses = jnp.where(is_better | is_plain, 0, search.misses + 1)
+        is_lost = misses > _PATIENCE
+        changes = residual - search.last_residual, image - search.last_image
+        secants = search.secants.extended(*changes, keep=~is_plain)
+        secants = jax.tree.map(lambda rows: jnp.where(search.iterations > 0, rows, 0), secants)
+        point = jnp.where(is_plain, image, image - secants.correction(residual))
+        return _Search(
+            jnp.where(is_lost, best, point),
+            residual,
+            image,
+            secants,
+            best,
+            jnp.where(is_better, size, search.least),
+            search.iterations + 1,
+            misses,
+            jnp.where(is_lost, search.rest, search.plain_steps - is_plain),
+            jnp.where(is_lost, 2 * search.rest, search.rest),
+        )
+
+    none, zero = jnp.zeros((_MEMORY, len(start)), start.dtype), jnp.int32(0)
+    worst = jnp.asarray(jnp.inf, start.dtype)
+    first = _Search(
+        start, start, start, _Secants(none, none), start, worst, zero, zero, zero, zero + _MEMORY
+    )
+    last = jax.lax.while_loop(goes_on, advance, first)
+    return FixedPoint(last.best, last.least, last.iterations, is_done(last))
