@@ -10,8 +10,9 @@ from jaxpomdp.model import Model
 from jaxpomdp.model.factored.functions import State, factored
 from jaxpomdp.model.limits import check_sizes
 
-_MOVES = {"north": (0, 1), "east": (1, 0), "south": (0, -1), "west": (-1, 0)}
-_PRIZE, _PENALTY = 10, 100
+MOVES = {"north": (0, 1), "east": (1, 0), "south": (0, -1), "west": (-1, 0)}
+PRIZE, PENALTY = 10, 100
+OBSERVATIONS = ["good", "bad"]  # what is no check shows "good"
 _MAX_ROCKS = 10_000  # so that 2 ** rocks can be worked out, for the message that refuses it
 _HALF_DISTANCE = 20.0  # over which a check's edge over a guess halves
 _HALF_DISTANCES = {(4, 4): math.log(2), (5, 5): 4.0}
@@ -36,16 +37,15 @@ def rocksample(size: int, rocks: int, seed: int | None = None, *, discount: floa
     size = require_count("the grid's size", size)
     rocks = require_count("the number of rocks", rocks, most=min(size * size, _MAX_ROCKS))
     gone = size * size
-    check_sizes((gone + 1) * 2**rocks, len(_MOVES) + rocks + 1, 2)
-    cells = _rock_cells(size, rocks, seed)
+    check_sizes((gone + 1) * 2**rocks, len(MOVES) + rocks + 1, 2)
+    cells = rock_cells(size, rocks, seed)
     names = [f"rock{rock}" for rock in range(rocks)]
     checks = {f"check{rock}": rock for rock in range(rocks)}
-    half_distance = _HALF_DISTANCES.get((size, rocks), _HALF_DISTANCE)
 
     def destination(state: State, action: str) -> np.ndarray:
         if action == "sample":
             return np.where(np.isin(state.robot, cells), state.robot, gone)
-        east, north = _MOVES.get(action, (0, 0))
+        east, north = MOVES.get(action, (0, 0))
         x, y = state.robot // size + east, state.robot % size + north
         return np.where((x >= 0) & (x < size) & (y >= 0) & (y < size), x * size + y, gone)
 
@@ -60,22 +60,22 @@ def rocksample(size: int, rocks: int, seed: int | None = None, *, discount: floa
             return "good"
         x, y = divmod(cells[checks[action]], size)
         distance = np.hypot(state.robot // size - x, state.robot % size - y)
-        right = (1 + 2 ** (-distance / half_distance)) / 2
+        right = accuracy(size, rocks, distance)
         good = np.where(state[names[checks[action]]] == "good", right, 1 - right)
         good = np.where(state.robot == gone, 1, good)
         return {"good": good, "bad": 1 - good}
 
     def reward(state: State, action: str) -> np.ndarray:
-        paid = (destination(state, action) == gone) * (_PRIZE if action == "east" else -_PENALTY)
+        paid = (destination(state, action) == gone) * (PRIZE if action == "east" else -PENALTY)
         for name, cell in zip(names, cells, strict=True) if action == "sample" else ():
-            paid = paid + (state.robot == cell) * np.where(state[name] == "good", _PRIZE, -_PRIZE)
+            paid = paid + (state.robot == cell) * np.where(state[name] == "good", PRIZE, -PRIZE)
         return paid
 
     return factored(
         states={"robot": gone + 1, **dict.fromkeys(names, ("bad", "good"))},
         observed="robot",
-        actions=[*_MOVES, *checks, "sample"],
-        observations=["good", "bad"],
+        actions=action_names(rocks),
+        observations=OBSERVATIONS,
         transition=transition,
         observation=observation,
         reward=reward,
@@ -85,8 +85,17 @@ def rocksample(size: int, rocks: int, seed: int | None = None, *, discount: floa
     )
 
 
-def _rock_cells(size: int, rocks: int, seed: int | None) -> list[int]:
+def rock_cells(size: int, rocks: int, seed: int | None) -> list[int]:
     if seed is None and (size, rocks) in _LAYOUTS:
         return [x * size + y for x, y in _LAYOUTS[size, rocks]]
     rng = np.random.default_rng(0 if seed is None else require_count("seed", seed, least=0))
     return sorted(rng.choice(size * size, rocks, replace=False).tolist())
+
+
+def action_names(rocks: int) -> list[str]:
+    return [*MOVES, *(f"check{rock}" for rock in range(rocks)), "sample"]
+
+
+def accuracy(size: int, rocks: int, distance: np.ndarray) -> np.ndarray:
+    """The chance that a check is right."""
+    return (1 + 2 ** (-distance / _HALF_DISTANCES.get((size, rocks), _HALF_DISTANCE))) / 2

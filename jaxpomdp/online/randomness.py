@@ -1,0 +1,59 @@
+"""Random keys that cost a few instructions. JAX's default hash would be most of a simulation."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import define_prng_impl
+
+_STRIDE = np.uint32(0x9E3779B9)  # 2^32 over the golden ratio
+_DRAWS, _FOLDS = np.uint32(0x5BD1E995), np.uint32(0x27D4EB2F)  # keep uses of one key apart
+
+
+def derive(seed: jax.Array, index: jax.Array | np.ndarray | int) -> jax.Array:
+    """The uint32 seed number `index` of the stream that `seed` starts, by MurmurHash3's mixer."""
+    word = seed + (jnp.asarray(index).astype(jnp.uint32) + 1) * _STRIDE
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
+def stream(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return derive(seed, jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape))
+
+
+def uniform(words: jax.Array) -> jax.Array:
+    """In [0, 1), from words that are already random."""
+    return (words >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+
+
+def new_seeds(rng: np.random.Generator, count: int) -> np.ndarray:
+    return rng.integers(1 << 32, size=count, dtype=np.uint32)
+
+
+def _bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    words = stream(key[0] ^ _DRAWS, shape)
+    if width == 64:
+        return words.astype(jnp.uint64) << 32 | derive(words, 0).astype(jnp.uint64)
+    return words.astype(f"uint{width}")
+
+
+_CHEAP = define_prng_impl(
+    key_shape=(1,),
+    seed=lambda seed: derive(seed.astype(jnp.uint32), 0)[None],
+    split=lambda key, shape: stream(key[0], tuple(shape))[..., None],
+    random_bits=lambda key, width, shape: _bits(key, width, tuple(shape)),
+    fold_in=lambda key, data: derive(key ^ _FOLDS, data),
+    name="jaxpomdp_murmur",
+    tag="mur",
+)
+
+
+def cheap_key(seed: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(seed[None], impl=_CHEAP)  # type: ignore[arg-type]
+
+
+def threefry_key(seed: jax.Array) -> jax.Array:
+    """For the samplers that take no other kind, such as `jax.random.poisson`."""
+    return jax.random.key(seed, impl="threefry2x32")

@@ -1,0 +1,117 @@
+"""A batch of true episodes, each with the belief that its planner holds."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxpomdp.belief import Sighting, given_observed
+from jaxpomdp.errors import InputError
+from jaxpomdp.model import Model
+from jaxpomdp.online.generating import Generative, Outcome
+from jaxpomdp.online.particles import Event, ParticleFilter
+from jaxpomdp.online.randomness import new_seeds
+
+
+class Step(NamedTuple):
+    """[B] each."""
+
+    observations: np.ndarray
+    edges: np.ndarray  # the observations as the tree knows them
+    rewards: np.ndarray  # in the model's own sense
+    surprises: np.ndarray  # bool
+
+
+@jax.jit
+def resets(model: Generative, seeds: jax.Array) -> tuple[Any, jax.Array]:
+    """[B] states, and their [B, A] legal actions."""
+    states = jax.vmap(lambda seed: model.reset(model.key(seed)))(seeds)
+    return states, jax.vmap(model.legal_in)(states)
+
+
+@jax.jit
+def outcomes(model: Generative, seeds: jax.Array, states: Any, actions: jax.Array) -> Outcome:
+    return jax.vmap(model.outcome)(seeds, states, actions)
+
+
+class GenerativeWorlds:
+    exact_beliefs = None
+
+    def __init__(
+        self, model: Generative, true: Generative, rng: np.random.Generator, shape: tuple[int, int]
+    ) -> None:
+        self._true, self._rng = true, rng
+        self.states, self._legal = resets(true, new_seeds(rng, shape[0]))
+        self.ended = ~np.asarray(self._legal).any(axis=1)
+        self._filter = ParticleFilter(model, rng.spawn(1)[0], shape)
+
+    @property
+    def beliefs(self) -> Any:
+        return self._filter.beliefs
+
+    def legal(self) -> np.ndarray:
+        """[B, A]. The world's own word counts, should a belief have gone astray."""
+        true = np.asarray(self._legal)
+        both = true & self._filter.legal()
+        return np.where(both.any(axis=1, keepdims=True), both, true)
+
+    def step(self, actions: np.ndarray) -> Step:
+        outcome = outcomes(self._true, new_seeds(self._rng, len(actions)), self.states, actions)
+        self.states, self._legal = outcome.state, outcome.legal
+        seen, self.ended = np.asarray(outcome.observation), self.ended | np.asarray(outcome.ended)
+        surprises = is_live = ~self.ended
+        if is_live.any():
+            update = self._filter.after(Event(actions, seen, is_live), is_live, may_end=False)
+            self._filter.accept(update)
+            surprises = is_live & ((update.evidence == 0) | update.is_lost)
+        return Step(seen, seen, np.asarray(outcome.reward, float), surprises)
+
+    def final_rewards(self) -> np.ndarray | float:
+        final = self._true.final_reward
+        return 0.0 if final is None else np.asarray(jax.vmap(final)(self.states), float)
+
+
+class TabularWorlds:
+    """In float64 on the host."""
+
+    def __init__(
+        self, model: Model, true: Model, rng: np.random.Generator, count: int, stops: np.ndarray
+    ) -> None:
+        self._model, self._true, self._rng, self._stops = model, true, rng, stops
+        self.states = rng.choice(true.num_states, count, p=true.exact.start).astype(np.int32)
+        self.ended = stops[self.states]
+        self.exact_beliefs = self._given_observed(np.tile(model.exact.start, (count, 1)))
+
+    def _given_observed(self, beliefs: np.ndarray) -> np.ndarray:
+        labels = self._model.observed
+        return beliefs if labels is None else given_observed(beliefs, Sighting(labels, labels[self.states]))
+
+    @property
+    def beliefs(self) -> np.ndarray:
+        return self.exact_beliefs.astype(np.float32)
+
+    def legal(self) -> np.ndarray:
+        legal = np.ones((len(self.states), self._model.num_actions), bool)
+        for model in self._model, self._true:
+            legal &= True if model.allowed is None else model.allowed[:, self.states].T
+        if not (legal.any(axis=1) | self.ended).all():
+            raise InputError("in a state that was reached, model and true_model allow no same action.")
+        return legal
+
+    def step(self, actions: np.ndarray) -> Step:
+        model, true, count = self._model, self._true, self._model.num_observations
+        rewards = true.sign * true.exact.reward[actions, self.states]
+        states, signals = true.exact.sample(self.states, actions, self._rng)
+        self.states, seen = states.astype(np.int32), (signals % count).astype(np.int32)
+        signals = seen if model.colours is None else model.colours[states] * count + seen
+        edges = seen if model.observed is None else model.observed[states] * count + seen
+        beliefs, evidence = model.exact.update(self.exact_beliefs, actions, signals)
+        surprises = evidence == 0
+        if model.observed is not None:
+            surprises |= model.observed[beliefs.argmax(axis=1)] != model.observed[states]
+        self.exact_beliefs = self._given_observed(beliefs)
+        self.ended = self.ended | self._stops[states]
+        return Step(seen, edges, rewards, surprises)
+
+    def final_rewards(self) -> np.ndarray | float:
+        return self._true.sign * np.asarray(self._true.final_reward)[self.states]
