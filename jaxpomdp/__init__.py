@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxpomdp import baselines, bounds, domains
+    from jaxpomdp import baselines, bounds, controllers, domains, explain, learning, online
     from jaxpomdp.belief import (
         belief_reward,
         observation_probabilities,
@@ -16,17 +16,26 @@ if TYPE_CHECKING:
         update,
     )
     from jaxpomdp.bounds import mdp
+    from jaxpomdp.controllers.sensitivities import sensitivity
+    from jaxpomdp.controllers.values import evaluate
     from jaxpomdp.errors import ImpossibleObservation, InputError
     from jaxpomdp.experiments import Benchmark, benchmark
-    from jaxpomdp.filtering import filter
+    from jaxpomdp.explain.compacting import compact
+    from jaxpomdp.filtering import filter, smooth
+    from jaxpomdp.formats.policies import export_policy, import_policy
+    from jaxpomdp.formats.saving_models import save_model
     from jaxpomdp.loading import load
-    from jaxpomdp.model import Model, pomdp
+    from jaxpomdp.model import Model, pomdp, staged
     from jaxpomdp.model.factored.functions import factored
     from jaxpomdp.model.factored.variables import variables
+    from jaxpomdp.online.generating import generative
+    from jaxpomdp.online.planner import POMCP
     from jaxpomdp.policy.agent import Agent
     from jaxpomdp.policy.certificate import verify
+    from jaxpomdp.policy.controller import Controller
     from jaxpomdp.policy.files import load_policy, save_policy
     from jaxpomdp.policy.graph import PolicyGraph
+    from jaxpomdp.policy.horizon import HorizonPolicy
     from jaxpomdp.policy.vectors import AlphaVectors
     from jaxpomdp.simulation import Simulation, simulate
     from jaxpomdp.solvers import expanders
@@ -39,23 +48,36 @@ if TYPE_CHECKING:
 _MODULES = {
     "baselines": "baselines",
     "bounds": "bounds",
+    "controllers": "controllers",
     "domains": "domains",
     "expanders": "solvers.expanders",
+    "explain": "explain",
+    "learning": "learning",
     "mdp": "bounds.mdp",
+    "online": "online",
 }
 _NAMES_BY_MODULE = {
     "belief": ["belief_reward", "observation_probabilities", "predict", "successors", "update"],
+    "controllers.sensitivities": ["sensitivity"],
+    "controllers.values": ["evaluate"],
     "errors": ["ImpossibleObservation", "InputError"],
     "experiments": ["Benchmark", "benchmark"],
-    "filtering": ["filter"],
+    "explain.compacting": ["compact"],
+    "filtering": ["filter", "smooth"],
+    "formats.policies": ["export_policy", "import_policy"],
+    "formats.saving_models": ["save_model"],
     "loading": ["load"],
-    "model": ["Model", "pomdp"],
+    "model": ["Model", "pomdp", "staged"],
     "model.factored.functions": ["factored"],
     "model.factored.variables": ["variables"],
+    "online.generating": ["generative"],
+    "online.planner": ["POMCP"],
     "policy.agent": ["Agent"],
     "policy.certificate": ["verify"],
+    "policy.controller": ["Controller"],
     "policy.files": ["load_policy", "save_policy"],
     "policy.graph": ["PolicyGraph"],
+    "policy.horizon": ["HorizonPolicy"],
     "policy.vectors": ["AlphaVectors"],
     "simulation": ["Simulation", "simulate"],
     "solvers.anytime": ["solve"],
@@ -66,9 +88,12 @@ _NAMES_BY_MODULE = {
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = [
+    "POMCP",
     "Agent",
     "AlphaVectors",
     "Benchmark",
+    "Controller",
+    "HorizonPolicy",
     "ImpossibleObservation",
     "InputError",
     "Model",
@@ -82,21 +107,34 @@ __all__ = [
     "belief_reward",
     "benchmark",
     "bounds",
+    "compact",
+    "controllers",
     "domains",
+    "evaluate",
     "expanders",
+    "explain",
+    "export_policy",
     "factored",
     "filter",
+    "generative",
+    "import_policy",
+    "learning",
     "load",
     "load_policy",
     "mdp",
     "observation_probabilities",
+    "online",
     "pbvi",
     "pomdp",
     "predict",
     "sample_beliefs",
+    "save_model",
     "save_policy",
+    "sensitivity",
     "simulate",
+    "smooth",
     "solve",
+    "staged",
     "successors",
     "update",
     "variables",

@@ -3,7 +3,7 @@
 import os
 
 from jaxpomdp import domains
-from jaxpomdp.errors import InputError, file_error
+from jaxpomdp.errors import InputError, file_error, require_count
 from jaxpomdp.formats.pomdp import read_pomdp
 from jaxpomdp.formats.pomdpx import is_xml, read_pomdpx
 from jaxpomdp.formats.text import decoded, read_bytes
@@ -11,19 +11,27 @@ from jaxpomdp.model import Model
 
 
 def load(
-    source: str | os.PathLike[str], *, discount: float | None = None, discounted: bool = False
+    source: str | os.PathLike[str],
+    *,
+    discount: float | None = None,
+    horizon: int | None = None,
+    discounted: bool = False,
 ) -> Model:
     """The model in a .pomdp or POMDPX file, gzipped or not, or a built-in such as "maze:15".
 
     Args:
         source: a path or a built-in. A file wins over a built-in of the same name.
-        discount: replaces the model's own.
-        discounted: refuse a model whose discount is 1 or missing, naming the line that sets it.
+        discount, horizon: replace the model's own. Files have no horizon.
+        discounted: refuse a model that has no horizon and whose discount is 1 or missing, naming
+            the line that sets it.
 
     Any fault raises `InputError`, whose message begins with the file and the line.
     """
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a model's source is a path or a name, not {type(source).__name__}.")
+    if horizon is not None:
+        require_count("horizon", horizon)
+        return load(source, discount=discount).replace(horizon=horizon)
     name = os.fsdecode(source)
     try:
         if domains.is_built_in(name) and not os.path.isfile(name):
@@ -45,5 +53,5 @@ def _built_in(spec: str, discount: float | None, discounted: bool) -> Model:
     if discount is not None:
         model = model.replace(discount=discount)
     if discounted:
-        model.require_discounted()
+        model.require_value()
     return model

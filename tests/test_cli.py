@@ -235,3 +235,13 @@ def test_help_imports_nothing_heavy():
     shown = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--expand" in shown.stdout
     assert not {"jax", "numpy", "scipy", "rich"} & set(shown.stderr.split())
+
+
+def test_a_horizon_is_solved_and_its_policy_remembers_it(run):
+    solved = result(run, "solve m.pomdp --horizon 3 --discount 1 -o p.npz")
+    assert (solved["status"], solved["horizon"]) == ("gap", 3)
+    verified = result(run, "verify m.pomdp p.npz --discount 1")
+    assert solved["lower"] <= verified["guaranteed"] <= solved["upper"]
+    simulated = result(run, "simulate m.pomdp --policy p.npz --discount 1")
+    assert abs(simulated["mean"] - solved["upper"]) < 4 * simulated["stderr"]
+    assert "for horizon 3" in run("verify m.pomdp p.npz --discount 1 --horizon 4")[2]

@@ -243,7 +243,7 @@ def test_bad_settings_are_refused(tiger, settings, message):
         jp.solve(tiger, **settings)
 
 
-@pytest.mark.parametrize("change", [{"discount": 1}, {"discount": None}, {"horizon": 3}])
+@pytest.mark.parametrize("change", [{"discount": 1}, {"discount": None}])
 def test_a_model_without_a_discounted_value_is_refused(tiger, change):
     with pytest.raises(jp.InputError, match="horizon"):
         jp.solve(tiger.replace(**change))

@@ -6,7 +6,6 @@ from typing import Literal
 import numpy as np
 import scipy.sparse
 
-from jaxpomdp.bounds.mdp import q_backup
 from jaxpomdp.bounds.optimistic import fib_sequence, fib_work, mdp_sequence
 from jaxpomdp.bounds.two_step import Posteriors, TwoStepBound, tib_sequence
 from jaxpomdp.model import Exact
@@ -18,20 +17,21 @@ Stage = Literal["qmdp", "fib", "tib"]
 class Ceiling:
     """True at every moment. `steps` does the work, and can be left off at any point."""
 
-    def __init__(self, exact: Exact) -> None:
+    def __init__(self, exact: Exact, q_values: np.ndarray | None = None) -> None:
+        """Given [A, S] `q_values`, it only answers queries."""
         self._exact = exact
         self.stage: Stage = "qmdp"
         self.at_start = np.inf
         self.two_step: TwoStepBound | None = None
-        self._values = np.full(len(exact.start), np.inf)  # [S] above the MDP's
-        self._q_values: np.ndarray | None = None
+        self._values = np.broadcast_to(np.inf, len(exact.start))  # [S] above the MDP's
+        self._q_values = q_values
         self._cut: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
     def q_values(self) -> np.ndarray:
         """[A, S]"""
         if self._q_values is None:
-            self._q_values = q_backup(self._exact, self._values)
+            self._q_values = self._exact.q_values(self._values)
             self._q_values += self._exact.rounding(self._values)
         return self._q_values
 

@@ -21,13 +21,6 @@ class MDPSolution(NamedTuple):
     policy: np.ndarray  # [S] the action that is best by q_values
 
 
-def q_backup(exact: Exact, values: np.ndarray) -> np.ndarray:
-    """[S] to [A, S]."""
-    q_values = (exact.transition @ (exact.discount * values)).reshape(exact.reward.shape)
-    q_values += exact.reward
-    return q_values
-
-
 def rising_values(exact: Exact) -> Iterator[np.ndarray]:
     """Guesses at the [S] optimal values, for a large model that has absorbing states.
 
@@ -63,7 +56,7 @@ def value_iterates(
     if guess is None:
         guess = np.full(len(exact.start), exact.reward.max(axis=0).mean() / (1 - exact.discount))
     return iterates(
-        lambda v: q_backup(exact, v).max(axis=0), guess, tolerance * (1 - exact.discount)
+        lambda v: exact.q_values(v).max(axis=0), guess, tolerance * (1 - exact.discount)
     )
 
 
@@ -77,7 +70,7 @@ def _policy_values(exact: Exact, chances: np.ndarray, guess: np.ndarray) -> np.n
 
 
 def _solution(model: Model, values: np.ndarray) -> MDPSolution:
-    q_values = q_backup(model.exact, values)
+    q_values = model.exact.q_values(values)
     return MDPSolution(model.sign * values, model.sign * q_values, q_values.argmax(axis=0))
 
 
@@ -106,7 +99,7 @@ def policy_iteration(model: Model) -> MDPSolution:
     policy, values = exact.reward.argmax(axis=0), np.zeros(model.num_states)
     while True:
         improved = _policy_values(exact, np.eye(model.num_actions)[policy], values)
-        q_values = q_backup(exact, improved)
+        q_values = exact.q_values(improved)
         held = np.take_along_axis(q_values, policy[None], axis=0)[0]
         # Gains within the evaluation's own error could switch between tied actions for ever.
         noise = exact.rounding(improved) + 2 * np.abs(held - improved).max() / (1 - exact.discount)

@@ -38,10 +38,15 @@ def fib_work(exact: Exact) -> tuple[float, float]:
     return dense, 3e-9 * (actions + 2) * count if count <= _MOST_OUTCOMES else np.inf
 
 
+def fib_future(exact: Exact) -> Callable[[np.ndarray], np.ndarray]:
+    """From the next step's [A, S] values to FIB's mean of them, after each action and state."""
+    dense_work, sparse_work = fib_work(exact)
+    return _sparse_future(exact) if sparse_work < dense_work else _dense_future(exact)
+
+
 def fib_sequence(exact: Exact, q_values: np.ndarray, tolerance: float) -> Iterator[np.ndarray]:
     """[A, S] bounds that approach the value of seeing each state one step late."""
-    dense_work, sparse_work = fib_work(exact)
-    future = _sparse_future(exact) if sparse_work < dense_work else _dense_future(exact)
+    future = fib_future(exact)
     for iterate in iterates(
         lambda q: exact.reward + exact.discount * future(q),
         q_values,

@@ -4,13 +4,15 @@ import argparse
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from jaxpomdp.cli import commands
+from jaxpomdp.cli import commands, converting, planning
 from jaxpomdp.cli.benchmarking import benchmark
 from jaxpomdp.errors import InputError, printable
 
 _MODEL_HELP = (
-    "a .pomdp or POMDPX file, or a built-in: tiger, tag, rocksample:N,K, maze[:N] or random[:S,A,Z]"
+    "a .pomdp or POMDPX file, or a built-in: tiger, tag, rocksample:N,K, maze[:N], tmaze[:N], "
+    "inspection[:FEE], bridge or random[:S,A,Z]"
 )
+_METHODS = "auto, pbvi, perseus, exact or policy-iteration"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,14 +24,16 @@ def parse() -> argparse.Namespace:
     parser = _Parser(prog="jaxpomdp", description="Solve POMDPs, with certified bounds.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(function: Callable, nargs: str | None = None) -> Callable[..., Any]:
+    def command(function: Callable, models: int | str = 1) -> Callable[..., Any]:
         """Adds a command with the flags that all share, and returns its `add_argument`."""
         summary = function.__doc__
         subparser = subparsers.add_parser(function.__name__, help=summary, description=summary)
         subparser.set_defaults(command=function)
         add = subparser.add_argument
-        add("source", metavar="MODEL", nargs=nargs, help=_MODEL_HELP)
+        if models:
+            add("source", metavar="MODEL", nargs=None if models == 1 else models, help=_MODEL_HELP)
         add("--discount", type=float, metavar="D", help="in place of the model's")
+        add("--horizon", type=int, metavar="H", help="the number of decisions, if it is finite")
         add("--json", action="store_true", help="print one JSON object")
         return add
 
@@ -38,24 +42,27 @@ def parse() -> argparse.Namespace:
     add = command(commands.solve)
     add("-o", "--output", metavar="POLICY", help="default: a new NAME.policy.npz")
     _add_limits(add, "seconds, start-up included")
-    add("--method", default="auto", metavar="M", help="auto (the default), pbvi or perseus")
+    add("--method", default="auto", metavar="M", help=f"{_METHODS}; default: auto")
     add("--seed", type=int, default=0, metavar="N")
     add("--resume", metavar="FILE", help="go on from a checkpoint or a policy")
     add("--checkpoint", metavar="FILE", help="default: beside the policy, if --time is over 120")
     add("--checkpoint-every", type=float, default=60, metavar="S", help="default: 60")
 
     add = command(commands.simulate)
-    add("--policy", required=True, help="a file from solve, or qmdp or most-likely-state")
-    add("--episodes", type=int, default=1000, metavar="N", help="default: 1000")
+    add("--policy", help="a .npz, .alpha, .pg or .policy file, or qmdp or most-likely-state")
+    add("--episodes", type=int, metavar="N", help="default: 1000, or fewer with --planner")
     add("--steps", type=int, metavar="T", help="in each episode; the default follows the discount")
     add("--stop-at", default="", metavar="STATES", help="these end an episode; use commas")
     add("--true-model", metavar="MODEL", help="the world to run in, if it is not the assumed one")
     add("--seed", type=int, default=0, metavar="N")
+    planning.add_flags(add)
 
     add = command(commands.verify)
     add("policy", metavar="POLICY", help="a file from solve")
 
-    add = command(benchmark, nargs="+")
+    converting.add_flags(command(converting.convert, models=0))
+
+    add = command(benchmark, models="+")
     add("-o", "--output", default="benchmark.csv", metavar="CSV", help="default: benchmark.csv")
     add(
         "--method",
@@ -64,7 +71,7 @@ def parse() -> argparse.Namespace:
         type=lambda names: names.split(","),
         default=[],
         metavar="M,M",
-        help="auto, pbvi or perseus; default: auto, unless there is an --expand",
+        help=f"{_METHODS}; default: auto, unless there is an --expand",
     )
     add(
         "--expand",
@@ -84,7 +91,7 @@ def parse() -> argparse.Namespace:
 def _add_limits(add: Callable[..., Any], time_help: str) -> None:
     time_help += "; default: until it stalls, 60 at most"
     add("--time", dest="time_limit", type=float, metavar="S", help=time_help)
-    add("--gap", type=float, metavar="G", help="stop at this upper - lower (0.001)")
+    add("--gap", type=float, metavar="G", help="stop at this upper - lower (0.001; horizons 1e-6)")
     add("--relative-gap", type=float, default=0, metavar="G", help="or this share of the optimum")
     add("--max-rounds", type=int, metavar="N", help="stop after these; repeatable for a seed")
     add(

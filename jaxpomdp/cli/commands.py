@@ -4,27 +4,30 @@ import itertools
 import math
 import os
 import time
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import jaxpomdp as jp
 from jaxpomdp.cli import STARTED
-from jaxpomdp.cli.output import AtLeast, AtMost, Result, live_progress
-from jaxpomdp.errors import file_error, require_amount
+from jaxpomdp.cli.output import AtLeast, AtMost, Result, live_progress, simulation_result
+from jaxpomdp.cli.planning import simulate_planner
+from jaxpomdp.errors import InputError, file_error, require_amount
 from jaxpomdp.saving import require_writable
 
 _LONG_SOLVE = 120  # seconds
 
 
-def info(source: str, discount: float | None) -> Result:
+def info(source: str, discount: float | None, horizon: int | None) -> Result:
     """Check a model and print its sizes."""
-    model = jp.load(source, discount=discount)
+    model = jp.load(source, discount=discount, horizon=horizon)
     return Result(
         {
             "states": model.num_states,
             "actions": model.num_actions,
             "observations": model.num_observations,
             "discount": model.discount,
+            **_horizon(model),
             "objective": model.objective,
             "transitions": model.exact.transition.nnz,
             "storage": model.storage,
@@ -32,9 +35,14 @@ def info(source: str, discount: float | None) -> Result:
     )
 
 
+def _horizon(model: "jp.Model") -> dict[str, int]:
+    return {} if model.horizon is None else {"horizon": model.horizon}
+
+
 def solve(
     source: str,
     discount: float | None,
+    horizon: int | None,
     output: str | None,
     time_limit: float | None,
     memory: float | None,
@@ -56,7 +64,7 @@ def solve(
         raise file_error(output, "the policy would overwrite the checkpoint.")
     settings.update(memory=gigabytes(memory), checkpoint=checkpoint)
     with live_progress() as show:
-        model = jp.load(source, discount=discount, discounted=True)
+        model = jp.load(source, discount=discount, horizon=horizon, discounted=True)
         solver = jp.solve  # imported before the clock is read
         start_up = time.perf_counter() - STARTED
         if time_limit is not None:
@@ -67,6 +75,7 @@ def solve(
         "lower": AtLeast(solution.lower),
         "upper": AtMost(solution.upper),
         "objective": model.objective,
+        **_horizon(model),
         "status": solution.status,
         "seconds": math.ceil(1000 * (time.perf_counter() - STARTED)) / 1000,
         "policy": output,
@@ -99,50 +108,63 @@ def _free_name(stem: str, kind: str) -> str:
 def simulate(
     source: str,
     discount: float | None,
-    policy: str,
-    episodes: int,
+    horizon: int | None,
+    policy: str | None,
+    episodes: int | None,
     steps: int | None,
     stop_at: str,
     true_model: str | None,
     seed: int,
+    **planning: Any,
 ) -> Result:
-    """Estimate a policy's discounted return."""
-    model = jp.load(source, discount=discount, discounted=True)
+    """Estimate the discounted return of a policy, or of an online planner."""
+    words = [word.strip() for word in stop_at.split(",") if word.strip()]
+    states = [int(word) if word.isdecimal() else word for word in words]
+    horizon = _horizon_for(policy, horizon)
+    if planning["planner"] is not None:
+        given = source, discount, horizon, policy, episodes, steps, states, true_model, seed
+        return simulate_planner(*given, **planning)
+    if policy is None or any(value is not None for value in planning.values()):
+        raise InputError("give --policy FILE; or --planner pomcp, which the planner's flags need.")
+    model = jp.load(source, discount=discount, horizon=horizon, discounted=steps is None)
     baselines = {"qmdp": jp.baselines.qmdp, "most-likely-state": jp.baselines.most_likely_state}
     if os.path.exists(policy):
-        chosen: object = jp.load_policy(policy, model)
+        chosen: object = jp.import_policy(policy, model)
     elif policy in baselines:
-        chosen = baselines[policy](model)
+        chosen = baselines[policy](model.replace(horizon=None, terminal_value=None))
     else:
         raise file_error(policy, f"no such file; the baselines are {' and '.join(baselines)}.")
-    states = [word.strip() for word in stop_at.split(",") if word.strip()]
+    world = jp.load(true_model, discount=discount, horizon=horizon) if true_model else None
     simulation = jp.simulate(
         seed,
         model,
         chosen,
-        episodes=episodes,
+        episodes=1000 if episodes is None else episodes,
         steps=steps,
-        stop_at=[int(word) if word.isdecimal() else word for word in states],
-        true_model=jp.load(true_model, discount=discount) if true_model else None,
+        stop_at=states,
+        true_model=world,
     )
-    return Result(
-        {
-            "mean": simulation.mean,
-            "stderr": simulation.stderr if episodes > 1 else None,
-            "objective": model.objective,
-            "episodes": episodes,
-            "steps": simulation.steps,
-            "surprises": simulation.surprises,
-        }
-    )
+    return simulation_result(simulation, model.objective)
 
 
-def verify(source: str, discount: float | None, policy: str) -> Result:
+def verify(source: str, discount: float | None, horizon: int | None, policy: str) -> Result:
     """Recompute the least that a policy earns, or the most that it costs."""
-    model = jp.load(source, discount=discount, discounted=True)
-    graph = jp.load_policy(policy, model)
+    horizon = _horizon_for(policy, horizon)
+    model = jp.load(source, discount=discount, horizon=horizon, discounted=True)
+    graph = jp.import_policy(policy, model)
+    if not isinstance(graph, jp.PolicyGraph | jp.HorizonPolicy):
+        raise file_error(
+            policy, "this is no graph with values; evaluate it first, by converting it to .npz."
+        )
     side = AtLeast if model.objective == "reward" else AtMost
-    guaranteed = side(jp.verify(model, graph))
-    return Result(
-        {"guaranteed": guaranteed, "objective": model.objective, "nodes": len(graph.actions)}
-    )
+    summary = {"guaranteed": side(jp.verify(model, graph)), "objective": model.objective}
+    return Result(summary | _horizon(model) | {"nodes": len(graph.actions)})
+
+
+def _horizon_for(policy: str | None, given: int | None) -> int | None:
+    """Model files hold no horizon, so a saved policy's own is the default."""
+    if given is not None or policy is None or not zipfile.is_zipfile(policy):
+        return given
+    from jaxpomdp.policy.files import stored_horizon
+
+    return stored_horizon(policy)

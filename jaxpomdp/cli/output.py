@@ -12,7 +12,7 @@ from jaxpomdp.cli import STARTED
 from jaxpomdp.errors import printable
 
 if TYPE_CHECKING:
-    from jaxpomdp import Solution
+    from jaxpomdp import Simulation, Solution
 
 
 class AtLeast(float):
@@ -33,6 +33,20 @@ class Result(NamedTuple):
     details: dict[str, Any] | None = None  # in JSON only
     text: str | None = None  # printed in place of the summary
     exit_code: int = 0
+
+
+def simulation_result(simulation: "Simulation", objective: str) -> Result:
+    episodes = len(simulation.returns)
+    return Result(
+        {
+            "mean": simulation.mean,
+            "stderr": simulation.stderr if episodes > 1 else None,
+            "objective": objective,
+            "episodes": episodes,
+            "steps": simulation.steps,
+            "surprises": simulation.surprises,
+        }
+    )
 
 
 def print_result(result: Result, as_json: bool) -> None:

@@ -1,19 +1,25 @@
 """Built-in problems. Each is a function, and a spec such as "maze:15,2" for `jaxpomdp.load`."""
 
+import importlib
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from jaxpomdp.domains.bridges import bridge
+from jaxpomdp.domains.inspections import inspection
 from jaxpomdp.domains.mazes import maze, random_maze
 from jaxpomdp.domains.random_models import random_pomdp
 from jaxpomdp.domains.rock_sample import rocksample
+from jaxpomdp.domains.t_mazes import tmaze
 from jaxpomdp.domains.tag_game import tag
 from jaxpomdp.domains.tigers import tiger
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model
 
 __all__ = [
+    "bridge",
     "build",
+    "inspection",
     "is_built_in",
     "maze",
     "random_maze",
@@ -21,13 +27,25 @@ __all__ = [
     "rocksample",
     "tag",
     "tiger",
+    "tmaze",
     "usage",
 ]
+
+
+_GENERATIVE = {"battleship": "ships", "generative_rocksample": "generative_rocks"}
+
+
+def __getattr__(name: str) -> Any:
+    """The generative problems, which loading a table has no need to import."""
+    if name not in _GENERATIVE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_GENERATIVE[name]}"), name)
 
 
 class _BuiltIn(NamedTuple):
     usage: str
     by_argument_count: dict[int, Callable[..., Model]]
+    number: type = int
 
 
 _BUILT_INS = {
@@ -36,8 +54,14 @@ _BUILT_INS = {
     "random": _BuiltIn("random[:S,A,Z[,SEED]]", dict.fromkeys((0, 3, 4), random_pomdp)),
     "rocksample": _BuiltIn("rocksample:N,K[,SEED]", dict.fromkeys((2, 3), rocksample)),
     "tag": _BuiltIn("tag", {0: tag}),
+    "inspection": _BuiltIn("inspection[:FEE]", dict.fromkeys((0, 1), inspection), float),
+    "bridge": _BuiltIn("bridge", {0: bridge}),
+    "tmaze": _BuiltIn("tmaze[:N]", dict.fromkeys((0, 1), tmaze)),
 }
-_WHOLE_NUMBER = re.compile(r"\s*-?[0-9]{1,18}\s*")
+_NUMBERS: dict[type, tuple[str, str]] = {
+    int: ("whole numbers", r"\s*-?[0-9]{1,18}\s*"),
+    float: ("numbers", r"\s*-?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?\s*"),
+}
 
 
 def usage() -> str:
@@ -55,8 +79,8 @@ def build(spec: str) -> Model:
         raise InputError(f"{spec!r} is not a built-in; choose from {usage()}.")
     name, colon, rest = spec.partition(":")
     arguments = rest.split(",") if colon else []
-    generate = _BUILT_INS[name].by_argument_count.get(len(arguments))
-    if generate is None or not all(map(_WHOLE_NUMBER.fullmatch, arguments)):
-        form = _BUILT_INS[name].usage
-        raise InputError(f"{spec!r} does not match {form}; any arguments are whole numbers.")
-    return generate(*map(int, arguments))
+    form, generators, number = _BUILT_INS[name]
+    generate, (kind, pattern) = generators.get(len(arguments)), _NUMBERS[number]
+    if generate is None or not all(re.fullmatch(pattern, word) for word in arguments):
+        raise InputError(f"{spec!r} does not match {form}; any arguments are {kind}.")
+    return generate(*map(number, arguments))

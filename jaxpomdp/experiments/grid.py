@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxpomdp.errors import InputError, printable, require_amount, require_count, require_type
-from jaxpomdp.model import Model, Names
+from jaxpomdp.model import Model
 from jaxpomdp.solvers.anytime import solve
-from jaxpomdp.solvers.methods import METHODS
+from jaxpomdp.solvers.methods import checked_method
 
 MAX_SEEDS = 100_000
 
@@ -50,12 +50,16 @@ def listed_seeds(seeds: Any) -> list[int]:
     return listed
 
 
-def checked_discount(discount: Any) -> float | None:
-    if discount is None:
-        return None
-    if not require_amount("discount", discount) < 1:
-        raise InputError(f"discount must be below 1, not {discount!r}.")
-    return float(discount)
+def checked_changes(discount: Any, horizon: Any) -> dict[str, Any]:
+    """What replaces every model's own."""
+    changes: dict[str, Any] = {}
+    if horizon is not None:
+        changes["horizon"] = require_count("horizon", horizon)
+    if discount is not None:
+        changes["discount"] = require_amount("discount", discount)
+        if discount > 1 or (discount == 1 and horizon is None):
+            raise InputError(f"discount must be below 1, or 1 with a horizon, not {discount!r}.")
+    return changes
 
 
 def _by_name(kind: str, given: Any, values: str) -> dict[str, Any]:
@@ -90,11 +94,6 @@ def _checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
-def _require_method(name: str, value: object) -> str:
-    methods = Names.of(name, len(METHODS), METHODS)
-    return str(methods[methods.index(value)])
-
-
 def require_function(name: str, value: object) -> Callable:
     if not callable(value):
         raise InputError(f"{name} must be a function, not {type(value).__name__}.")
@@ -108,6 +107,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "max_rounds": functools.partial(require_count, least=0),
     "memory": require_amount,
     "beliefs": require_count,
-    "method": _require_method,
+    "method": lambda _, value: checked_method(value),
     "expand": require_function,
 }

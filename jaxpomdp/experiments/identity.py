@@ -22,9 +22,10 @@ _DIGITS = 16
 def model_id(source: Model | str) -> str:
     """Found without loading the model. Empty for a path that is no readable, regular file."""
     if isinstance(source, Model):
-        exact = source.exact
-        pattern = exact.transition.indptr, exact.transition.indices
-        static = pattern, exact.observed, exact.terminal, exact.allowed  # these are no leaves
+        stages = source.stages if source.is_staged else [source]
+        patterns = [(s.exact.transition.indptr, s.exact.transition.indices) for s in stages]
+        rules = source.observed, source.terminal, source.allowed
+        static = patterns, rules, source.horizon, source.schedule  # these are no leaves
         arrays = jax.tree.leaves((source, static))
         return f"{source.objective}-tables:{_digest(*map(np.ascontiguousarray, arrays))}"
     if not os.path.isfile(source):

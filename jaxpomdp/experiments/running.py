@@ -33,6 +33,7 @@ def benchmark(
     output: str | os.PathLike[str] | None = None,
     episodes: int = 0,
     discount: float | None = None,
+    horizon: int | None = None,
     callback: Callable[[Run], object] | None = None,
     **settings: Any,
 ) -> Benchmark:
@@ -45,11 +46,13 @@ def benchmark(
         output: a CSV that gets each run as it ends. Runs that it already holds are not repeated,
             unless they failed; it is refused if they were made with other settings or models.
         episodes: also simulate each policy for this many episodes.
-        discount: replaces every model's own.
+        discount, horizon: replace every model's own.
         callback: called with each new `Run`, once it is saved.
         settings: those of `solve`, such as `time_limit`, for every method.
     """
-    plan = _Plan(models, methods, seeds, episodes, discount, settings)
+    plan = _Plan(
+        models, methods, seeds, episodes, grid.checked_changes(discount, horizon), settings
+    )
     if callback is not None:
         grid.require_function("callback", callback)
     path, runs = None, {}
@@ -76,17 +79,15 @@ class _Plan:
         methods: Any,
         seeds: Any,
         episodes: int,
-        discount: float | None,
+        changes: dict[str, Any],  # to every model
         settings: Mapping[str, Any],
     ) -> None:
         self.sources = grid.named_models(models)
         self._methods = grid.named_methods(methods, settings)
         self._seeds = grid.listed_seeds(seeds)
         self._episodes = require_count("episodes", episodes, 0, MAX_EPISODES)
-        self._discount = grid.checked_discount(discount)
-        extras: dict[str, Any] = {"episodes": self._episodes} if self._episodes else {}
-        if self._discount is not None:
-            extras["discount"] = self._discount
+        self._changes = changes
+        extras = changes | ({"episodes": self._episodes} if self._episodes else {})
         self._model_ids = {name: model_id(source) for name, source in self.sources.items()}
         self._settings_ids = {
             name: settings_id(method | extras) for name, method in self._methods.items()
@@ -130,8 +131,8 @@ class _Plan:
     def _load(self, name: str) -> Model:
         source = self.sources[name]
         if isinstance(source, Model):
-            return source if self._discount is None else source.replace(discount=self._discount)
-        model = load(source, discount=self._discount, discounted=True)
+            return source.replace(**self._changes) if self._changes else source
+        model = load(source, **self._changes, discounted=True)
         if not self._model_ids[name] or model_id(source) != self._model_ids[name]:
             raise file_error(source, "it changed during the benchmark, or is no regular file.")
         return model

@@ -5,6 +5,17 @@ from jaxpomdp.model.core import Model, require_model
 from jaxpomdp.model.exact import Exact
 from jaxpomdp.model.names import Axes, Names
 from jaxpomdp.model.sampling import Sampler
+from jaxpomdp.model.staging import staged
 from jaxpomdp.model.tables import Tables
 
-__all__ = ["Axes", "Exact", "Model", "Names", "Sampler", "Tables", "pomdp", "require_model"]
+__all__ = [
+    "Axes",
+    "Exact",
+    "Model",
+    "Names",
+    "Sampler",
+    "Tables",
+    "pomdp",
+    "require_model",
+    "staged",
+]

@@ -44,7 +44,7 @@ def pomdp(
         reward: [A, S], [A, S, S'] or [A, S, S', Z], or one SciPy sparse [S, S'] for each
             action, to maximise. Its mean on [A, S] is kept.
         cost: the same, to minimise. Give one of `reward` and `cost`.
-        discount: from 0 to 1. Solving needs it below 1.
+        discount: from 0 to 1. Solving needs it below 1, or a horizon, with which it defaults to 1.
         start: [S], or one state's name. Uniform by default.
         horizon: the number of decisions, if it is finite.
         terminal_value: [S], the reward or cost of the state reached at the horizon.
@@ -90,7 +90,7 @@ def _build(given: dict[str, Any], copy: bool) -> Model:
     declared = [given.pop(name) for name in ("observed", "observed_states", "terminal", "allowed")]
     structure, storage = checked_structure(axes, *declared), given.pop("storage")
     fields = checked_fields(axes, structure, given, {}, storage, copy)
-    return Model(**fields, axes=axes, structure=structure).marked_checked()
+    return Model(**fields, axes=axes, structure=structure).marked_checked().with_noted_colours()
 
 
 def _prepared(table: str, given: Any) -> Any:

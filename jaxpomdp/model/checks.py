@@ -19,6 +19,7 @@ from jaxpomdp.model.sparse import row_range
 
 # Three decimals leave each entry off by up to 0.0005; a row may be off by 2 to 10 such errors.
 _ROUNDING = 5.0001e-4
+_LAST_BITS = 4 * np.finfo(np.float64).eps
 MAX_MAGNITUDE = 1e30  # leaves float32 room for a discounted sum
 
 
@@ -61,6 +62,8 @@ def _row_totals(
     with np.errstate(all="ignore"):
         totals = rows.sum(axis=1) if isinstance(rows, np.ndarray) else _sparse_totals(rows)
     error = max(totals.max() - 1, 1 - totals.min())
+    if error:  # a row that is as near 1 as dividing would get it stays as it is, bit for bit
+        totals = np.where(np.abs(totals - 1) <= _LAST_BITS, 1, totals)
     stored = rows if isinstance(rows, np.ndarray) else rows.data
     if error <= 2 * _ROUNDING and stored.min() >= 0:
         return totals if error else None

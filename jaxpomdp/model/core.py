@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxpomdp.arrays import Array, is_traced
-from jaxpomdp.errors import InputError, require_type
+from jaxpomdp.errors import InputError, require_count, require_type
 from jaxpomdp.model.blocks import Blocks, Layout, find_layout
 from jaxpomdp.model.entry import checked_fields, stacked_transition
 from jaxpomdp.model.exact import Exact
@@ -18,7 +18,7 @@ from jaxpomdp.model.idle import looped
 from jaxpomdp.model.names import Axes, Names
 from jaxpomdp.model.penalty import penalised
 from jaxpomdp.model.sampling import Sampler
-from jaxpomdp.model.signals import colouring, num_colours, over_signals
+from jaxpomdp.model.signals import colouring, joined, num_colours, over_signals
 from jaxpomdp.model.sparse import Pattern, SparseTransition
 from jaxpomdp.model.structure import Structure
 from jaxpomdp.model.tables import Tables, lay_out_moves
@@ -29,6 +29,14 @@ Objective: TypeAlias = Literal["reward", "cost"]
 def sign_of(objective: Objective) -> int:
     """The factor between the maximised numbers of the kernels and those that users see."""
     return -1 if objective == "cost" else 1
+
+
+class Stage(NamedTuple):
+    """The tables that can change from step to step."""
+
+    transition: Array | SparseTransition
+    observation: Array
+    reward: Array
 
 
 @jax.tree_util.register_dataclass
@@ -50,6 +58,9 @@ class Model:
     objective: Objective = dataclasses.field(metadata={"static": True})
     axes: Axes = dataclasses.field(metadata={"static": True})
     structure: Structure = dataclasses.field(default=Structure(), metadata={"static": True})
+    # Where the tables change: the other ones, and which hold at each step; 0 is those above.
+    later: tuple[Stage, ...] = ()
+    schedule: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     _is_checked = False  # no field, so a model that a tree map has rebuilt starts without it
 
@@ -104,19 +115,75 @@ class Model:
     @property
     def num_signals(self) -> int:
         """The links of a policy graph's node: one for each colour and observation."""
-        return num_colours(self.colours) * self.num_observations
+        return num_colours(self.link_colours) * self.num_observations
 
     @functools.cached_property
     def colours(self) -> np.ndarray | None:
         """[S], or None for a single colour. A signal is colours[next state] x Z + observation."""
         if self.observed is None:
             return None
-        if isinstance(self.transition, SparseTransition):
-            return colouring(self.transition.pattern, self.observed, self.num_observations)
-        if is_traced(self.transition):  # no zeros are known, so any observed state may follow
+        if self._hides_zeros:  # so any observed state may follow
             return self.observed
-        moves = stacked_transition(looped(np.asarray(self.transition), self._unenforced_idle()))
-        return colouring(Pattern(moves), self.observed, self.num_observations)
+        patterns = [
+            table.pattern
+            if isinstance(table, SparseTransition)
+            else Pattern(stacked_transition(looped(np.asarray(table), self._unenforced_idle())))
+            for table in self._transitions
+        ]
+        return colouring(joined(patterns), self.observed, self.num_observations)
+
+    @property
+    def link_colours(self) -> np.ndarray | None:
+        """The colours that links go by: under a trace, those of the last concrete transition."""
+        noted = self.structure.colours
+        if noted is None or not self._hides_zeros:
+            return self.colours
+        return noted if noted.any() else None
+
+    def with_noted_colours(self) -> "Model":
+        """For builders, once the transitions are set."""
+        is_dense = not all(isinstance(table, SparseTransition) for table in self._transitions)
+        if self.observed is not None and is_dense and not self._hides_zeros:
+            colours = 0 * self.observed if self.colours is None else self.colours
+            vars(self)["structure"] = dataclasses.replace(self.structure, colours=colours)
+        return self
+
+    @property
+    def _transitions(self) -> list[Array | SparseTransition]:
+        return [self.transition, *(stage.transition for stage in self.later)]
+
+    @property
+    def _hides_zeros(self) -> bool:
+        return any(isinstance(table, jax.core.Tracer) for table in self._transitions)
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether the tables change from step to step. Its own fields are then the first step's."""
+        return bool(self.later)
+
+    def at(self, step: int) -> "Model":
+        """The model whose tables hold at a step, counted from 0."""
+        if not self.later:
+            return self
+        return self.stages[self.schedule[require_count("step", step, 0, len(self.schedule) - 1)]]
+
+    @functools.cached_property
+    def stages(self) -> list["Model"]:
+        """Every model that `at` gives, once. They have the same signals."""
+        stages = []
+        for tables in Stage(self.transition, self.observation, self.reward), *self.later:
+            stage = dataclasses.replace(self, **tables._asdict(), later=(), schedule=())
+            vars(stage).update(colours=self.colours, _is_checked=self._is_checked)
+            stages.append(stage)
+        return stages
+
+    @property
+    def final_reward(self) -> Array:
+        """[S] the terminal value, maximised like `reward`."""
+        if self.terminal_value is None:
+            return np.zeros(self.num_states)
+        final = self.sign * self.terminal_value
+        return final if self.terminal is None else final * ~self.terminal
 
     @property
     def sign(self) -> int:
@@ -133,6 +200,7 @@ class Model:
 
     def __repr__(self) -> str:
         horizon = "" if self.horizon is None else f", horizon={self.horizon}"
+        horizon += f", stages={1 + len(self.later)}" if self.later else ""
         return (
             f"Model(states={self.num_states}, actions={self.num_actions}, "
             f"observations={self.num_observations}, discount={self.discount}{horizon}, "
@@ -144,14 +212,20 @@ class Model:
 
         Sizes, names, structure and storage stay. So does the mean reward, unless it is given.
         """
+        if self.later and changes.get("horizon", self.horizon) != self.horizon:
+            raise InputError(f"this model has tables for exactly {self.horizon} steps.")
+        if changes.keys() & {*Stage._fields, "cost"}:
+            self.require_one_stage()
         # A traced array has no known zeros, so it can only be stored as it is.
         storage = "auto" if is_traced(changes.get("transition")) else self.storage
         fields = checked_fields(self.axes, self.structure, changes, vars(self), storage)
         changed = dataclasses.replace(self, **fields)
-        return changed.marked_checked() if self._is_checked else changed
+        vars(changed)["_is_checked"] = self._is_checked
+        return changed.with_noted_colours() if "transition" in changes else changed
 
     def dense_transition(self) -> Array:
         """The [A, S, S'] table, however it is stored."""
+        self.require_one_stage()
         if isinstance(self.transition, SparseTransition):
             return self.exact.transition.toarray().reshape(self.transition.shape)
         return self.transition
@@ -169,6 +243,7 @@ class Model:
         return jax.device_put(Sampler.of_exact(self.exact))
 
     def _on_device(self, lay_out: Callable[["Model"], Tables]) -> Tables:
+        self.require_one_stage()
         if is_traced(self):
             return lay_out(self)
         key = lay_out.__name__, jnp.result_type(float)
@@ -209,6 +284,7 @@ class Model:
         """The model as certificates take it. It shares the model's own arrays where it can."""
         if is_traced(self):
             raise InputError("this needs a concrete model; call it outside jit, vmap and grad.")
+        self.require_one_stage()
         model = self
         if not self._is_checked:  # a tree map can alter any leaf
             leaves = "transition", "observation", "reward", "start", "discount"
@@ -228,22 +304,36 @@ class Model:
 
     def blocks(self, layout: Layout | None = None) -> Blocks:
         """The model as `solve` and `verify` take it: in its own layout, or in this one."""
-        layout, latest = layout or self._own_layout, self._latest_blocks
+        layout, latest = layout or self.layout, self._latest_blocks
         if not (latest and np.array_equal(latest[0].layout.states, layout.states)):
             latest[:] = [Blocks(self.exact, layout)]
         return latest[0]
 
     @functools.cached_property
-    def _own_layout(self) -> Layout:
-        return find_layout(self.exact)
+    def layout(self) -> Layout:
+        """The model's own blocks."""
+        if self.later and self.observed is None:  # what one step tells apart, another may not
+            return Layout.whole(self.num_states)
+        return find_layout(self.at(0).exact)
 
     @functools.cached_property
     def _latest_blocks(self) -> list[Blocks]:
         return []
 
+    def require_one_stage(self) -> None:
+        if self.later:
+            raise InputError(
+                "this model's tables change from step to step; give model.at(step) here."
+            )
+
+    def require_value(self) -> None:
+        """Refuse a model that has neither a horizon nor a discount below 1."""
+        if self.horizon is None:
+            self.require_discounted()
+
     def require_discounted(self) -> None:
         """Refuse a model that has no infinite-horizon value."""
-        remedy = "set a discount below 1 with --discount or model.replace(discount=...)"
+        remedy = "give it a horizon or a lower discount, by --horizon, --discount or model.replace"
         if self.horizon is not None:
             raise InputError(f"this needs an infinite horizon, and the model's is {self.horizon}.")
         if self.discount is None:

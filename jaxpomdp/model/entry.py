@@ -88,6 +88,8 @@ def checked_fields(
     known = {**current, **fields}
     if known["terminal_value"] is not None and known["horizon"] is None:
         raise InputError("terminal_value is paid at the horizon, and this model has none.")
+    if known["discount"] is None and known["horizon"] is not None:
+        fields["discount"] = 1.0
     for leaf in jax.tree.leaves(fields):
         if isinstance(leaf, np.ndarray):
             leaf.flags.writeable = False  # a model caches what it derives from its leaves

@@ -90,6 +90,12 @@ class Exact:
         """The expected next value from each state, for [S'] or [B, S']."""
         return (self._operators[action][0] @ values.T).T
 
+    def q_values(self, values: np.ndarray) -> np.ndarray:
+        """[A, S]: each action's reward, followed by [S'] values."""
+        q_values = (self.transition @ (self.discount * values)).reshape(self.reward.shape)
+        q_values += self.reward
+        return q_values
+
     def update(
         self, beliefs: np.ndarray, actions: np.ndarray, observations: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -115,8 +121,8 @@ class Exact:
         return self.transition.data.cumsum()
 
     @functools.cached_property
-    def _largest_reward(self) -> float:
-        return max(self.reward.max(), -self.reward.min())
+    def reward_range(self) -> tuple[float, float]:
+        return float(self.reward.min()), float(self.reward.max())
 
     def rounding(self, values: np.ndarray) -> float:
         """A bound on the float64 error of one backup of `values`, or of their mean at a belief.
@@ -125,5 +131,5 @@ class Exact:
         renormalised row. No backup chains more than eight such sums.
         """
         _, observations, states = self.likelihood.shape
-        magnitude = max(values.max(), -values.min()) + self._largest_reward
+        magnitude = max(values.max(), -values.min()) + max(map(abs, self.reward_range))
         return float(4 * (states + observations + 4) * _EPSILON * magnitude)

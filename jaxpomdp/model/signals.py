@@ -13,6 +13,13 @@ from jaxpomdp.model.limits import check_entries
 from jaxpomdp.model.sparse import Pattern
 
 
+def joined(patterns: list[Pattern]) -> Pattern:
+    """The moves that any of these has."""
+    if len(patterns) == 1:
+        return patterns[0]
+    return Pattern(sum(pattern.matrix(np.ones(len(pattern))) for pattern in set(patterns)))
+
+
 def colouring(pattern: Pattern, observed: np.ndarray, observations: int) -> np.ndarray | None:
     """[S] the colour of each state's observed state, or None if one colour is enough.
 

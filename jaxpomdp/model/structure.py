@@ -24,9 +24,10 @@ class Structure(ComparedByContent):
     observed: np.ndarray | None = None  # [S] int32
     terminal: np.ndarray | None = None  # [S] bool
     allowed_in: np.ndarray | None = None  # [A, X] bool
+    colours: np.ndarray | None = None  # [S] of a dense transition, for when a trace hides its zeros
 
     def _content(self) -> tuple:
-        return self.observed_states, self.observed, self.terminal, self.allowed_in
+        return self.observed_states, self.observed, self.terminal, self.allowed_in, self.colours
 
     @functools.cached_property
     def allowed(self) -> np.ndarray | None:

@@ -1,35 +1,28 @@
 """Running a policy in your own loop."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxpomdp.belief import Sighting, given_observed, impossible
-from jaxpomdp.errors import ImpossibleObservation, InputError
-from jaxpomdp.model import Model, checks, named, require_model
-from jaxpomdp.policy.vectors import AlphaVectors
-
-
-def decision_rule(model: Model, policy: Any) -> Callable[[Any], Any]:
-    """A policy's function from a belief to an action: its `action` method, or the policy itself."""
-    require_model(model)
-    if isinstance(policy, AlphaVectors):
-        policy.check_fits(model)
-    rule = getattr(policy, "action", policy)
-    if not callable(rule):
-        raise InputError(
-            "a policy is a function of the belief, or has an action(belief) method, like "
-            f"solution.policy; {type(policy).__name__} is neither."
-        )
-    return rule
+from jaxpomdp.errors import ImpossibleObservation, InputError, require_count
+from jaxpomdp.model import Model, checks, named
+from jaxpomdp.policy.drivers import Planner, driver_for
+from jaxpomdp.policy.horizon import HorizonPolicy
 
 
 class Agent:
     """Tracks a belief, in float64 on the host, and asks a policy what to do there.
 
-    The belief is its whole state: save `agent.belief`, and assign it back to restore the agent.
+    To restore an agent, assign back its `belief`, with a horizon its `steps_left`, and then, if
+    it runs a controller, its `driver.node`.
     """
+
+    def __new__(cls, model: Any = None, policy: Any = None, *others: Any, **options: Any) -> Any:
+        """A model without tables has no exact belief, so its planner supplies the agent."""
+        if isinstance(policy, Planner) and not isinstance(model, Model):
+            return policy.agent(model, *others, **options)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -40,11 +33,11 @@ class Agent:
         observed: str | int | None = None,
         seed: int = 0,
     ) -> None:
-        """`observed` is as in `reset`. `seed` matters only if the policy returns probabilities."""
-        self.model = model
-        self._rule = decision_rule(model, policy)
-        self._rng = np.random.default_rng(seed)
-        self._begin(model.exact.start if belief is None else belief, observed)
+        """`observed` is as in `reset`. `seed` matters only if the policy chooses at random."""
+        self.model, self._rng = model, np.random.default_rng(seed)
+        self.driver = driver_for(model, policy, self._rng)
+        self._ends = model.is_staged or isinstance(policy, HorizonPolicy)
+        self._begin(model.at(0).exact.start if belief is None else belief, observed)
 
     @property
     def belief(self) -> np.ndarray:
@@ -55,10 +48,24 @@ class Agent:
     def belief(self, belief: Any) -> None:
         self._belief = self._checked(belief)
         self._advised: int | None = None
+        self.driver.restart(self.belief)
+
+    @property
+    def steps_left(self) -> int | None:
+        """The decisions still to make, or None without a horizon."""
+        return self._steps_left
+
+    @steps_left.setter
+    def steps_left(self, steps: int | None) -> None:
+        if self.model.horizon is not None:
+            steps = require_count("steps_left", steps, 0, self.model.horizon)
+        elif steps is not None:
+            raise InputError("the model has no horizon, so there are no steps left to count.")
+        self._steps_left, self._advised = steps, None
 
     def reset(self, *, observed: str | int | None = None) -> None:
         """Go back to the model's start, given the observed state that is seen there."""
-        self._begin(self.model.exact.start, observed)
+        self._begin(self.model.at(0).exact.start, observed)
 
     def _begin(self, belief: Any, observed: str | int | None) -> None:
         if observed is not None:
@@ -71,7 +78,7 @@ class Agent:
                 place = names.describe(int(sighting.seen))
                 raise ImpossibleObservation(f"{place} is impossible at the start.")
             belief = given_observed(belief, sighting)
-        self.belief = belief
+        self.belief, self.steps_left = belief, self.model.horizon
 
     def _checked(self, belief: Any) -> np.ndarray:
         return np.asarray(checks.belief(named.belief(belief, self.model.axes), self.model.states))
@@ -79,7 +86,7 @@ class Agent:
     def act(self) -> str | int:
         """The action to take now: its name, or its index if actions have no names."""
         self._require_one_observed_state(self._belief, "Agent or reset")
-        actions, choice = self.model.actions, self._rule(self.belief)
+        actions, choice = self._stage().actions, self.driver.choose(self.belief, self._steps_left)
         if np.ndim(choice):
             chances = checks.belief(choice, actions, "the policy's result")
             self._require_allowed(np.flatnonzero(chances))
@@ -105,7 +112,7 @@ class Agent:
 
         An impossible observation raises `ImpossibleObservation`. No error changes anything.
         """
-        model = self.model
+        model = self._stage()
         taken = self._advised if action is None else model.actions.index(action)
         if taken is None:
             raise InputError("observe follows an action: call act first, or pass action=.")
@@ -123,8 +130,16 @@ class Agent:
         if evidence <= 0:
             raise impossible(model, taken, seen, reached)
         self._require_one_observed_state(joint, "observe")
+        self.driver.advance(taken, seen, joint / evidence)
         self._belief, self._advised = joint / evidence, None
+        self._steps_left = self._steps_left and self._steps_left - 1
         return evidence
+
+    def _stage(self) -> Model:
+        """The tables of the step to come."""
+        if self._ends and not self._steps_left:
+            raise InputError("the horizon has been reached; reset the agent, or set steps_left.")
+        return self.model.at((self.model.horizon or 0) - (self._steps_left or 0))
 
     def _require_allowed(self, actions: np.ndarray) -> None:
         if self.model.observed is not None:

@@ -57,6 +57,22 @@ class BlockGraph(PolicyGraph):
     def layout(self) -> Layout:
         return Layout(np.asarray(self.stored.states), self.shape[1])
 
+    @property
+    def narrow(self) -> Array:
+        return self.stored.narrow
+
+    @property
+    def homes(self) -> np.ndarray:
+        return np.asarray(self.stored.blocks)
+
+    def only(self, nodes: np.ndarray) -> "BlockGraph":
+        narrow, blocks, states, elsewhere, wide = self.stored
+        inside, rest = nodes[nodes < len(narrow)], nodes[nodes >= len(narrow)] - len(narrow)
+        stored = BlockVectors(narrow[inside], blocks[inside], states, elsewhere, wide[rest])
+        graph = BlockGraph(stored, self.actions[nodes], self.links[nodes], self.objective)
+        vars(graph)["layout"] = self.layout
+        return graph
+
     @functools.cached_property
     def vectors(self) -> np.ndarray:
         return self.written_out(np.arange(len(self.actions)))
@@ -131,7 +147,7 @@ class BlockGraph(PolicyGraph):
             raise InputError("the policy's blocks overlap, or one has no state or no node.")
         for vectors in narrow, elsewhere, wide:
             require_sensible(vectors)
-        observed = model.exact.observed
+        observed = model.observed
         if self.sees_block != (observed is not None) or not (
             observed is None or np.array_equal(states, Layout.of(observed).states)
         ):

@@ -28,7 +28,7 @@ class Evaluation:
         self._unknown = np.unique(nodes.links[looks_ahead])
         self._layers = [
             (layer[batch], *(column[layer[batch]] for column in nodes[1:]))
-            for layer in _layers(np.where(looks_ahead, -1, np.maximum(nodes.links, -1)))
+            for layer in layers(np.where(looks_ahead, -1, np.maximum(nodes.links, -1)))
             for batch in batches(len(layer), blocks.layout.width)
         ]
         calls = 1.5e-4 * (1 + len(self._layers))
@@ -46,7 +46,7 @@ class Evaluation:
         return self._vectors[self._unknown]
 
 
-def _layers(needs: np.ndarray) -> list[np.ndarray]:
+def layers(needs: np.ndarray) -> list[np.ndarray]:
     """The nodes, grouped by their longest chain of [K, Z] links to earlier ones (-1 for none)."""
     firsts = [0]  # of runs of nodes that do not need each other
     for node, latest in enumerate(needs.max(axis=1).tolist()):

@@ -1,34 +1,43 @@
-"""Policy graphs as .npz files. The format is in docs/policies.md."""
+"""Policies as .npz files. The format is in docs/policies.md."""
 
+import contextlib
 import os
 import tokenize
 import zipfile
 import zlib
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxpomdp.errors import InputError, file_error
-from jaxpomdp.model import Exact, Model, require_model
+from jaxpomdp.model import Model, require_model
+from jaxpomdp.policy import fingerprints
 from jaxpomdp.policy.block_graph import BlockGraph, BlockVectors
+from jaxpomdp.policy.controller import Controller
 from jaxpomdp.policy.graph import PolicyGraph, require_graph
+from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.saving import replacing
 
 MAX_BYTES = 16 << 30  # once unpacked
-Forms = dict[str, tuple[str, int]]  # each array's kind and number of axes
-_PLAIN: Forms = {
-    "vectors": ("f", 2),
-    "actions": ("i", 1),
-    "links": ("i", 2),
-    "objective": ("U", 0),
-    "discount": ("f", 0),
-    "fingerprint": ("f", 3),
+Saved: TypeAlias = PolicyGraph | HorizonPolicy | Controller
+Forms = dict[str, tuple[str, int | None]]  # each array's kinds, and its axes if they are fixed
+_MODEL: Forms = {"objective": ("U", 0), "discount": ("f", 0), "fingerprint": ("f", 3)}
+_LATER: Forms = {"later_fingerprints": ("f", 4), "terminal_fingerprint": ("f", 2)}
+_PLAIN: Forms = _MODEL | {"vectors": ("f", 2), "actions": ("i", 1), "links": ("i", 2)}
+_BY_BLOCK: Forms = {"blocks": ("i", 1), "states": ("i", 2), "elsewhere": ("f", 0), "wide": ("f", 2)}
+_LAYERED: Forms = _LATER | {"steps_left": ("i", 1)}
+_CHOICES: Forms = dict.fromkeys(("actions", "successors", "start"), ("if", None))
+_FORMS_BY_VERSION = {
+    1: _PLAIN,
+    2: _PLAIN | _BY_BLOCK,
+    3: _PLAIN | _LAYERED,
+    4: _PLAIN | _BY_BLOCK | _LAYERED,
+    5: _MODEL | _LATER | _CHOICES,
 }
-_BY_BLOCK = {"blocks": ("i", 1), "states": ("i", 2), "elsewhere": ("f", 0), "wide": ("f", 2)}
-_FORMS_BY_VERSION = {1: _PLAIN, 2: _PLAIN | _BY_BLOCK}
-_TABLES = ("transitions", "observation probabilities", "rewards", "rewards")
-_SAME_WITHIN = 1e-6  # wide enough for a model that has been through float32
 _DAMAGE = (
+    KeyError,
+    MemoryError,
     ValueError,
     EOFError,
     RuntimeError,
@@ -37,79 +46,99 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
 )
+_NOT_A_POLICY = "this is not a jaxpomdp policy file, or it is damaged."
 
 
-def fingerprint(exact: Exact) -> np.ndarray:
-    """[4, A, 2]: for each table and action, one fixed projection of it and its Euclidean norm.
-
-    A hash would tie a policy to the last bit of a sum, which differs between machines.
-    """
-    _, observations, states = exact.likelihood.shape
-    waves = np.cos(np.arange(1.0, states + observations + 1) ** 2)
-    rows, columns, seen = waves[:states], np.sin(np.arange(1.0, states + 1) ** 2), waves[states:]
-    return np.array(
-        [
-            [(rows @ (move @ columns), np.linalg.norm(move.data)) for move in exact.moves],
-            [(seen @ table @ rows, np.linalg.norm(table)) for table in exact.likelihood],
-            [(reward @ rows, np.linalg.norm(reward)) for reward in exact.reward],
-            # Compressed, or one huge penalty would hide a change to any other reward.
-            [(reward @ rows, np.linalg.norm(reward)) for reward in map(np.arcsinh, exact.reward)],
-        ]
-    )
-
-
-def save_policy(path: str | os.PathLike[str], model: Model, policy: PolicyGraph) -> None:
+def save_policy(path: str | os.PathLike[str], model: Model, policy: Saved) -> None:
     """Write `policy` to exactly `path`, atomically: an existing file survives any failure."""
     save_with_extras(path, model, policy, {})
 
 
 def save_with_extras(
-    path: str | os.PathLike[str], model: Model, policy: PolicyGraph, extras: dict[str, np.ndarray]
+    path: str | os.PathLike[str], model: Model, policy: Saved, extras: dict[str, np.ndarray]
 ) -> None:
-    require_graph(model, policy)
-    arrays: dict[str, Any] = policy.stored._asdict() if isinstance(policy, BlockGraph) else {}
-    vectors = arrays.pop("narrow") if arrays else policy.vectors
-    arrays |= extras
+    require_model(model)
+    arrays = _arrays(model, policy) | fingerprints.identity(model)
+    [version] = (v for v, forms in _FORMS_BY_VERSION.items() if forms.keys() == arrays.keys())
     with replacing(path) as file:
-        np.savez(
-            file,
-            jaxpomdp_policy_version=2 if isinstance(policy, BlockGraph) else 1,
-            vectors=np.asarray(vectors, np.float64),
-            actions=np.asarray(policy.actions, np.int32),
-            links=np.asarray(policy.links, np.int32),
-            objective=model.objective,
-            discount=model.exact.discount,
-            fingerprint=fingerprint(model.exact),
-            **arrays,
-        )
+        np.savez(file, jaxpomdp_policy_version=version, **arrays, **extras)  # type: ignore[arg-type]
 
 
-def load_policy(path: str | os.PathLike[str], model: Model) -> PolicyGraph:
+def _arrays(model: Model, policy: Saved) -> dict[str, Any]:
+    if isinstance(policy, Controller):
+        return vars(policy.checked(model)) | fingerprints.later_identity(model)
+    if isinstance(policy, HorizonPolicy):
+        policy.check_fits(model)
+        layered = {"steps_left": np.asarray(policy.steps_left, np.int32)}
+        return _arrays(model.at(0), policy.graph) | layered | fingerprints.later_identity(model)
+    require_graph(model, policy)
+    model.require_one_stage()
+    arrays = {
+        "vectors": np.asarray(policy.narrow, np.float64),
+        "actions": np.asarray(policy.actions, np.int32),
+        "links": np.asarray(policy.links, np.int32),
+    }
+    if isinstance(policy, BlockGraph):
+        arrays |= {name: getattr(policy.stored, name) for name in _BY_BLOCK}
+    return arrays
+
+
+def load_policy(path: str | os.PathLike[str], model: Model) -> Saved:
     """The policy at `path`, provided that it was made for `model`. Only the start may differ."""
     return load_with_extras(path, model, {})[0]
 
 
+def stored_horizon(path: str | os.PathLike[str]) -> int | None:
+    """The horizon of the policy at `path`, if it has one."""
+    with _opened(path) as (array, names):
+        return int(array("steps_left").max()) if "steps_left" in names else None
+
+
 def load_with_extras(
     path: str | os.PathLike[str], model: Model, extras: Forms
-) -> tuple[PolicyGraph, dict[str, np.ndarray] | None]:
+) -> tuple[Saved, dict[str, np.ndarray] | None]:
     """Also these further arrays, if the file has any of them."""
     require_model(model)
+    with _opened(path) as (array, names):
+        version = array("jaxpomdp_policy_version").item()
+        if version not in _FORMS_BY_VERSION:
+            raise InputError(f"its format is version {version!r}; upgrade jaxpomdp to read it.")
+        forms = _FORMS_BY_VERSION[version] | (extras if names & extras.keys() else {})
+        stored = {name: array(name) for name in forms}
+        for name, (kinds, axes) in forms.items():
+            if stored[name].dtype.kind not in kinds or axes not in (None, stored[name].ndim):
+                raise InputError(_NOT_A_POLICY)
     try:
-        stored = _read(path, extras)
-        graph = stored["actions"], stored["links"]
-        policy = PolicyGraph(stored["vectors"], *graph, objective=model.objective)
-        if "wide" in stored:
-            vectors = BlockVectors(stored["vectors"], *(stored[name] for name in _BY_BLOCK))
-            policy = BlockGraph(vectors, *graph, model.objective)
-        _require_same_model(stored, policy.shape[1], model)
+        policy = _policy(stored, model)
+        fingerprints.require_same_model(stored, model)
         policy.check_fits(model)
     except InputError as error:
         raise file_error(path, error) from None
     return policy, {name: stored[name] for name in extras if name in stored} or None
 
 
-def _read(path: str | os.PathLike[str], extras: Forms) -> dict[str, np.ndarray]:
-    not_a_policy = InputError("this is not a jaxpomdp policy file, or it is damaged.")
+def _policy(stored: dict[str, np.ndarray], model: Model) -> Saved:
+    if "successors" in stored:
+        return Controller(*(stored[name] for name in _CHOICES))
+    choices = stored["actions"], stored["links"]
+    graph = PolicyGraph(stored["vectors"], *choices, objective=model.objective)
+    if "wide" in stored:
+        vectors = BlockVectors(stored["vectors"], *(stored[name] for name in _BY_BLOCK))
+        graph = BlockGraph(vectors, *choices, model.objective)
+    for kind, size, wanted in (
+        ("states", graph.shape[1], model.num_states),
+        ("observations", graph.links.shape[1], model.num_signals),
+    ):
+        if size != wanted:
+            raise fingerprints.another_model(f"it has {size} {kind}, not {wanted}")
+    return HorizonPolicy(graph, stored["steps_left"]) if "steps_left" in stored else graph
+
+
+@contextlib.contextmanager
+def _opened(
+    path: str | os.PathLike[str],
+) -> Iterator[tuple[Callable[[str], np.ndarray], set[str]]]:
+    """What reads an array by name, and the names. Any fault meanwhile is laid to the file."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
@@ -119,39 +148,10 @@ def _read(path: str | os.PathLike[str], extras: Forms) -> dict[str, np.ndarray]:
                 with archive.open(f"{name}.npy") as member:
                     return np.lib.format.read_array(member, allow_pickle=False)
 
-            version = array("jaxpomdp_policy_version").item()
-            if version not in _FORMS_BY_VERSION:
-                raise InputError(f"its format is version {version!r}; upgrade jaxpomdp to read it.")
-            has_extras = any(f"{name}.npy" in archive.namelist() for name in extras)
-            forms = _FORMS_BY_VERSION[version] | (extras if has_extras else {})
-            stored = {name: array(name) for name in forms}
-    except InputError:
-        raise
+            yield array, {name.removesuffix(".npy") for name in archive.namelist()}
+    except InputError as error:
+        raise file_error(path, error) from None
     except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}.") from None
-    except (KeyError, MemoryError, *_DAMAGE):
-        raise not_a_policy from None
-    if {name: (array.dtype.kind, array.ndim) for name, array in stored.items()} != forms:
-        raise not_a_policy
-    return stored
-
-
-def _require_same_model(stored: dict[str, np.ndarray], states: int, model: Model) -> None:
-    def refuse(difference: str) -> InputError:
-        return InputError(f"the policy was made for another model: {difference}.")
-
-    ours, theirs = fingerprint(model.exact), stored["fingerprint"]
-    for kind, size, wanted in (
-        ("states", states, model.num_states),
-        ("actions", theirs.shape[1], model.num_actions),
-        ("observations", stored["links"].shape[1], model.num_signals),
-    ):
-        if size != wanted:
-            raise refuse(f"it has {size} {kind}, not {wanted}")
-    if stored["objective"] != model.objective or theirs.shape != ours.shape:
-        raise refuse(f"it has no {model.objective}s")
-    differs = ~(np.abs(ours - theirs) <= _SAME_WITHIN * ours[..., 1:])
-    for table, action, _ in np.argwhere(differs)[:1]:
-        raise refuse(f"the {_TABLES[table]} of {model.actions.describe(int(action))} differ")
-    if not abs((discount := float(stored["discount"])) - model.exact.discount) <= 1e-7:
-        raise refuse(f"its discount is {discount}, not {model.discount}")
+        raise file_error(path, f"cannot be read: {error.strerror}.") from None
+    except _DAMAGE:
+        raise file_error(path, _NOT_A_POLICY) from None

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import numpy as np
 
 from jaxpomdp.arrays import Array
 from jaxpomdp.errors import require_type
@@ -26,6 +27,25 @@ class PolicyGraph(AlphaVectors):
     def layout(self) -> Layout:
         """The blocks that the vectors are stored by."""
         return Layout.whole(self.shape[1])
+
+    @property
+    def narrow(self) -> Array:
+        """[N, W] the vectors of the first N nodes, which each lie in one block."""
+        return self.vectors
+
+    @property
+    def num_narrow(self) -> int:
+        return len(self.narrow)
+
+    @property
+    def homes(self) -> np.ndarray:
+        """[N] their blocks."""
+        return np.broadcast_to(np.intp(0), self.num_narrow)
+
+    def only(self, nodes: np.ndarray) -> "PolicyGraph":
+        """Some nodes, given in rising order, with their links as they were."""
+        columns = (column[nodes] for column in (self.vectors, self.actions, self.links))
+        return PolicyGraph(*columns, objective=self.objective)
 
     def check_fits(self, model: Model) -> None:
         super().check_fits(model)

@@ -30,12 +30,17 @@ class Nodes(NamedTuple):
         """The largest value at each point, and the node that has it."""
         return best_by_label(points.weights, points.blocks, self.vectors, self.blocks)
 
-    def residuals(self, blocks: Blocks) -> np.ndarray:
-        """[K]: the most by which each vector exceeds its own backup."""
-        residuals = np.empty(len(self.actions))
+    def only(self, which: np.ndarray | slice) -> "Nodes":
+        """Some of the nodes, with their links as they were."""
+        return Nodes(*(column[which] for column in self))
+
+    def residuals(self, blocks: Blocks, linked: np.ndarray | None = None) -> np.ndarray:
+        """[K]: the most by which each vector exceeds its backup through the `linked` vectors,
+        which by default are these nodes' own."""
+        residuals, linked = np.empty(len(self.actions)), self.vectors if linked is None else linked
         is_real = blocks.layout.states >= 0
         for at in batches(len(residuals), blocks.layout.width):
-            excess = self.vectors[at] - blocks.back_up(self.vectors, *(c[at] for c in self[1:]))
+            excess = self.vectors[at] - blocks.back_up(linked, *(c[at] for c in self[1:]))
             residuals[at] = excess.max(axis=1, where=is_real[self.blocks[at]], initial=-np.inf)
         return residuals
 

@@ -57,9 +57,7 @@ class Publisher:
             )
 
         if opening.signals is not None:
-            action = int(opening.option_values(values).argmax())
-            root, follows = links[0].copy(), opening.options == action
-            root[opening.signals[follows]] = firsts[follows]
+            action, root = opening.first_choice(values, firsts, links[0])
             wide.append(wide_backup(self._model.exact, joined(), action, root))
             actions.append(action)
             links.append(root)

@@ -13,6 +13,7 @@ from jaxpomdp.reference.beliefs import (
     update,
 )
 from jaxpomdp.reference.bounds import blind, fib, mdp_policy_values, qmdp, tib
+from jaxpomdp.reference.horizons import layered_values, staged_value
 from jaxpomdp.reference.observed import (
     Observed,
     conditioned_starts,
@@ -33,6 +34,7 @@ __all__ = [
     "fib",
     "filter",
     "graph_values",
+    "layered_values",
     "mdp_policy_values",
     "observation_probabilities",
     "observed_value",
@@ -40,6 +42,7 @@ __all__ = [
     "pbvi",
     "predict",
     "qmdp",
+    "staged_value",
     "start_value",
     "successors",
     "tib",

@@ -33,11 +33,37 @@ class Steps(NamedTuple):
 
 
 class Links(NamedTuple):
-    """A policy graph, followed in constant time a step."""
+    """A policy graph or a controller, which needs no belief."""
 
-    actions: jax.Array  # [K]
-    successors: jax.Array  # [K, Z']
+    actions: jax.Array  # [K], or [K, A] probabilities
+    successors: jax.Array  # [K, A or 1, Z'], or the same with [K] probabilities
     offsets: jax.Array | None  # [S] signal = offsets[next state] + observation
+
+    def act(self, nodes: Any, uniforms: jax.Array, allowed: jax.Array | None) -> jax.Array:
+        """[E] actions. `allowed` is [E, A]."""
+        choices = self.actions[nodes]
+        if choices.ndim == 1:
+            return choices
+        if allowed is not None:
+            lawful = choices * allowed
+            choices = jnp.where(lawful.any(axis=1, keepdims=True), lawful, choices)
+        return _draw(choices, uniforms[2])
+
+    def follow(
+        self, nodes: Any, actions: jax.Array, seen: jax.Array, states: Any, uniforms: jax.Array
+    ) -> jax.Array:
+        signals = seen + (0 if self.offsets is None else self.offsets[states])
+        choices = self.successors[nodes, actions if self.successors.shape[1] > 1 else 0, signals]
+        return choices if choices.ndim == 1 else _draw(choices, uniforms[3])
+
+
+def _draw(chances: jax.Array, uniforms: jax.Array) -> jax.Array:
+    """An index for each row of [E, N] chances."""
+    cumulative = chances.cumsum(axis=1)
+    is_past = (cumulative > uniforms[:, None] * cumulative[:, -1:]) & (chances > 0)
+    return jnp.where(is_past.any(axis=1), is_past.argmax(axis=1), chances.argmax(axis=1)).astype(
+        jnp.int32
+    )
 
 
 class World(NamedTuple):
@@ -81,13 +107,11 @@ def _decide(
             "Run a plain Python policy through jaxpomdp.Agent."
         ) from error
     if chosen.shape == (len(beliefs), count) and jnp.issubdtype(chosen.dtype, jnp.floating):
-        cumulative = chosen.cumsum(axis=1)
-        is_valid = (chosen >= 0).all(axis=1) & (jnp.abs(cumulative[:, -1] - 1) < 5e-3)
-        is_past = (cumulative > uniforms[:, None] * cumulative[:, -1:]) & (chosen > 0)
+        is_valid = (chosen >= 0).all(axis=1) & (jnp.abs(chosen.sum(axis=1) - 1) < 5e-3)
         if allowed is not None:  # any chance of such an action counts as taking it
             is_unlawful = (chosen > 0) & ~allowed
-            is_past = jnp.where(is_unlawful.any(axis=1, keepdims=True), is_unlawful, is_past)
-        return is_past.argmax(axis=1).astype(jnp.int32), ~is_valid
+            chosen = jnp.where(is_unlawful.any(axis=1, keepdims=True), is_unlawful, chosen)
+        return _draw(chosen, uniforms), ~is_valid
     if chosen.ndim > 1 or not jnp.issubdtype(chosen.dtype, jnp.integer):
         raise InputError(f"{expected}, not {chosen.dtype} of shape {chosen.shape[1:]}.")
     return chosen.astype(jnp.int32), (chosen < 0) | (chosen >= count)
@@ -97,9 +121,9 @@ def _decide(
 def advance(
     world: World,
     assumed: Tables | None,  # where beliefs are tracked
-    policy: Any,  # Links, or a jax.tree_util.Partial from a belief to an action
+    policy: Any,  # Links, or a jax.tree_util.Partial from a belief and the steps taken to an action
     episodes: Episodes,
-    uniforms: jax.Array,  # [T, 3, E]
+    uniforms: jax.Array,  # [T, up to 4, E]: for the move, the observation, the action and the link
     limit: int,  # steps in a whole episode
     records: bool,
 ) -> tuple[Episodes, Steps]:
@@ -107,12 +131,15 @@ def advance(
 
     def step(before: Episodes, uniforms: jax.Array) -> tuple[Episodes, Steps]:
         is_live = ~world.stops[before.states] & (before.lengths < limit) & (before.forbidden < 0)
+        allowed = None if world.allowed is None else world.allowed[:, before.states].T
         if isinstance(policy, Links):
-            actions, misfires = policy.actions[before.nodes], before.misfires
+            actions, misfires = policy.act(before.nodes, uniforms, allowed), before.misfires
         else:
-            allowed = None if world.allowed is None else world.allowed[:, before.states].T
             beliefs, count = jnp.asarray(before.beliefs), len(world.sampler.observations.cumulative)
-            actions, misfires = _decide(policy, beliefs, uniforms[2], count, allowed)
+            taken = before.lengths.max()  # the same in every episode that goes on
+            actions, misfires = _decide(
+                lambda belief: policy(belief, taken), beliefs, uniforms[2], count, allowed
+            )
         misfires, forbidden = before.misfires | (misfires & is_live), before.forbidden
         if world.allowed is not None:
             is_unlawful = is_live & ~world.allowed[actions, before.states]
@@ -125,8 +152,8 @@ def advance(
             forbidden=forbidden,
         )
         if before.nodes is not None:
-            signals = observations + (0 if policy.offsets is None else policy.offsets[states])
-            after = after._replace(nodes=policy.successors[before.nodes, signals])
+            nodes = policy.follow(before.nodes, actions, observations, states, uniforms)
+            after = after._replace(nodes=nodes)
         if assumed is not None:
             seen = (
                 None if world.observed is None else Sighting(world.observed, world.observed[states])

@@ -9,14 +9,14 @@ import numpy as np
 import threadpoolctl
 
 from jaxpomdp.errors import InputError, require_amount, require_count, require_type
-from jaxpomdp.model import Model, Names, checks, require_model
-from jaxpomdp.model.blocks import Blocks, Layout
+from jaxpomdp.model import Model, checks, require_model
+from jaxpomdp.model.blocks import Layout
 from jaxpomdp.policy.certificate import by_block
 from jaxpomdp.policy.graph import PolicyGraph, require_graph
-from jaxpomdp.policy.nodes import Nodes
+from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.saving import require_writable
 from jaxpomdp.solvers.checkpoints import Checkpointer, Path, SavedPoints, load_checkpoint
-from jaxpomdp.solvers.methods import METHODS
+from jaxpomdp.solvers.methods import METHODS, checked_method
 from jaxpomdp.solvers.run import Run, Settings
 from jaxpomdp.solvers.search import Expand, Search
 from jaxpomdp.solvers.sizes import default_memory
@@ -39,7 +39,7 @@ def solve(
     callback: Callable[[Solution], object] | None = None,
     checkpoint: Path | None = None,
     checkpoint_every: float = 60.0,
-    resume: Path | PolicyGraph | None = None,
+    resume: Path | PolicyGraph | HorizonPolicy | None = None,
 ) -> Solution:
     """A policy with certified bounds on the optimal value at the start belief.
 
@@ -48,11 +48,13 @@ def solve(
     Args:
         time_limit: seconds, compilation included. With neither this nor `max_rounds`, it is 60.
         gap, relative_gap: stop when upper - lower is this small, or this share of the optimum.
-            `gap` is 0.001 by default, times the range of the rewards if that is below 1.
+            `gap` is 0.001 by default, or 1e-6 with a horizon or an exact method, times the range
+            of the rewards if that is below 1.
         max_rounds: with the same seed, on the same device, gives the same result every time.
         memory: bytes for the search, the policy and the upper bound, beyond the model itself.
             By default a third of the machine's, and 4e9 at least.
-        method: "auto", or the textbook "pbvi" or "perseus".
+        method: "auto"; the textbook "pbvi" or "perseus"; or "exact" or "policy-iteration", which
+            solve for every belief. A horizon takes "auto" or "exact".
         beliefs: the most beliefs to hold; or [N, S] beliefs to use in place of collecting any.
         expand: called each round with a `Search`; returns [..., S] beliefs to back up.
         callback: called with the solution so far whenever a bound moves. A true result stops it.
@@ -63,12 +65,14 @@ def solve(
     for name, function in ("expand", expand), ("callback", callback):
         if function is not None and not callable(function):
             raise InputError(f"{name} must be a function, not {type(function).__name__}.")
+    method = checked_method(method)
+    is_search = model.horizon is None and method in METHODS
     if gap is None:
-        gap = 1e-3 * min(1, np.ptp(model.reward) or 1)
+        spread = max(np.ptp(table) for table in [model.final_reward, *_rewards(model)])
+        gap = (1e-3 if is_search else 1e-6) * min(1, spread or 1)
     stopping = Stopping(time_limit, gap, relative_gap, max_rounds)
-    model.require_discounted()
-    methods = Names.of("method", len(METHODS), METHODS)
-    chosen = METHODS[str(methods[methods.index(method)])]
+    model.require_value()
+    _require_supported(model, method, beliefs, expand, resume)
     most = layout = None
     if isinstance(beliefs, numbers.Number):
         most = require_count("beliefs", beliefs)
@@ -91,32 +95,62 @@ def solve(
         checkpointer = Checkpointer(checkpoint, every, model)
     # Idle BLAS threads spin, and would take the cores from XLA's.
     with stopping.catching_interrupt(), threadpoolctl.threadpool_limits(1, "blas"):
-        blocks, nodes, points = _starting_point(model, layout, resume)
-        settings = Settings(
-            chosen, expand, callback, memory, seed, most, checkpointer, nodes, points
-        )
+        chosen = METHODS.get(method, METHODS["auto"])
+        settings = Settings(chosen, expand, callback, memory, seed, most, checkpointer, None, None)
+        if method not in METHODS:
+            from jaxpomdp.solvers.exact import iterate_policy, solve_exact
+
+            return (solve_exact if method == "exact" else iterate_policy)(model, settings, stopping)
+        policy, points = _resumed(model, layout, resume)
+        if model.horizon is not None:
+            from jaxpomdp.solvers.finite import FiniteRun
+
+            return FiniteRun(model, settings, stopping, policy).to_end()
+        if policy is None:
+            return Run(model, model.blocks(layout), settings, stopping).to_end()
+        blocks, nodes = by_block(model, policy)
+        nodes = nodes._replace(vectors=nodes.vectors.copy())
+        settings = settings._replace(resumed=nodes, resumed_points=points)
         return Run(model, blocks, settings, stopping).to_end()
 
 
-def _starting_point(
-    model: Model, layout: Layout | None, resume: Path | PolicyGraph | None
-) -> tuple[Blocks, Nodes | None, SavedPoints | None]:
+def _rewards(model: Model) -> list[Any]:
+    return [model.reward, *(stage.reward for stage in model.later)]
+
+
+def _require_supported(model: Model, method: str, beliefs: Any, expand: Any, resume: Any) -> None:
+    if model.horizon is not None and method not in ("auto", "exact"):
+        raise InputError(f"method {method!r} needs an infinite horizon; use 'auto' or 'exact'.")
+    if method not in METHODS and not (beliefs is None and expand is None and resume is None):
+        raise InputError(f"method {method!r} takes no beliefs, expand or resume.")
+    if model.horizon is not None and (expand is not None or np.ndim(beliefs)):
+        raise InputError(
+            "with a horizon each step has beliefs of its own, so neither expand nor an array of "
+            "beliefs can be given."
+        )
+
+
+def _resumed(model: Model, layout: Layout | None, resume: Any) -> tuple[Any, SavedPoints | None]:
     if resume is None:
-        return model.blocks(layout), None, None
+        return None, None
     policy, points = (
         load_checkpoint(resume, model) if isinstance(resume, str | os.PathLike) else (resume, None)
     )
-    require_graph(model, policy, "resume")
+    graph: Any = policy
+    if isinstance(policy, HorizonPolicy):
+        policy.check_fits(model)
+        graph = policy.graph
+    elif model.horizon is not None:
+        raise InputError("the policy to resume from has no horizon, and the model has one.")
+    require_graph(model.at(0), graph, "resume")
     # One block suits any start. Other blocks must be this model's own, which depend on its start.
-    if not (policy.layout.is_whole and model.observed is None):
-        own = model.blocks(layout).layout
-        if not np.array_equal(own.states, policy.layout.states):
-            raise InputError(
-                "the policy to resume from has other blocks of states than this solve; "
-                "give it the same start and beliefs as the solve that made it."
-            )
-    blocks, nodes = by_block(model, policy)
-    return blocks, nodes._replace(vectors=nodes.vectors.copy()), points
+    suits_any = graph.layout.is_whole and model.observed is None
+    if not (suits_any or np.array_equal((layout or model.layout).states, graph.layout.states)):
+        raise InputError(
+            "the policy to resume from has other blocks of states than this solve; "
+            "give it the same start and beliefs as the solve that made it."
+        )
+    return policy, points
 
 
 def _always(beliefs: np.ndarray) -> Callable[[Search], np.ndarray]:

@@ -70,9 +70,9 @@ class SavedPoints(NamedTuple):
         return not must_end(0)
 
 
-def load_checkpoint(path: Path, model: Model) -> tuple[PolicyGraph, SavedPoints | None]:
+def load_checkpoint(path: Path, model: Model) -> tuple[files.Saved, SavedPoints | None]:
     policy, extras = files.load_with_extras(path, model, _FORMS)
-    if extras is None:
+    if extras is None or not isinstance(policy, PolicyGraph):
         return policy, None
     try:
         (saved := SavedPoints(**extras)).check_fits(policy.layout)
@@ -90,7 +90,7 @@ class Checkpointer:
     def is_due(self) -> bool:
         return time.perf_counter() >= self._due
 
-    def write(self, policy: PolicyGraph, points: SavedPoints | None) -> None:
+    def write(self, policy: files.Saved, points: SavedPoints | None) -> None:
         began = time.perf_counter()
         try:
             files.save_with_extras(

@@ -21,17 +21,20 @@ def mixed(walker: Walker) -> Points:
     return survey(walker) if walker.round % 8 == 5 else guided_episodes(walker)
 
 
-def guided_episodes(walker: Walker) -> Points:
-    """Episodes that mostly follow the policy. The optimistic ones find rewards that it has not."""
-    rng, count = walker.rng, walker.batch
-    is_long = walker.round % 8 == 7  # for rewards that lie deep
-    steps = _steps(walker, 4, _MOST_STEPS) if is_long else _steps(walker, 2, 64)
-    optimism = 0.2 + 0.3 / (1 + walker.round / 2)
+def mixed_guides(rng: np.random.Generator, rounds: int, steps: int, count: int) -> np.ndarray:
+    """[steps, count]: mostly the policy. The optimistic guides find rewards that it has not."""
+    optimism = 0.2 + 0.3 / (1 + rounds / 2)
     guides = rng.choice(
         [POLICY, QMDP, STATE], count, p=[1 - 2 * optimism, 0.6 * optimism, 1.4 * optimism]
     )
     explores = rng.random((steps, count)) < 0.7 * rng.random(count) ** 2
-    points = Points.joined(walker.episodes(np.where(explores, RANDOM, guides)))
+    return np.where(explores, RANDOM, guides)
+
+
+def guided_episodes(walker: Walker) -> Points:
+    is_long, count = walker.round % 8 == 7, walker.batch  # long ones, for rewards that lie deep
+    steps = _steps(walker, 4, _MOST_STEPS) if is_long else _steps(walker, 2, 64)
+    points = Points.joined(walker.episodes(mixed_guides(walker.rng, walker.round, steps, count)))
     # An episode that has been absorbed repeats one belief, which needs one backup.
     signatures = points.signatures().reshape(steps, count)
     return points[np.diff(signatures, axis=0, prepend=np.inf).ravel() != 0]

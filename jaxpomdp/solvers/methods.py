@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpomdp.arrays import batches
+from jaxpomdp.model import Names
 from jaxpomdp.model.blocks import Points
 from jaxpomdp.solvers import collecting
 from jaxpomdp.solvers.walker import Walker
@@ -110,3 +111,8 @@ METHODS = {
     "pbvi": Method(collecting.farthest_successors, _pbvi_round, False, False),
     "perseus": Method(collecting.random_episodes, _perseus_round, False, False),
 }
+_NAMES = [*METHODS, "exact", "policy-iteration"]  # the last two are no searches
+
+
+def checked_method(given: object) -> str:
+    return _NAMES[Names.of("method", len(_NAMES), _NAMES).index(given)]

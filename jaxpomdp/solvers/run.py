@@ -17,9 +17,10 @@ from jaxpomdp.solvers.floor import Banker, Floor
 from jaxpomdp.solvers.methods import Method
 from jaxpomdp.solvers.pace import Pace, trials_share
 from jaxpomdp.solvers.pool import Pool
+from jaxpomdp.solvers.reporting import Reporter
 from jaxpomdp.solvers.search import Expand, Search
 from jaxpomdp.solvers.sizes import CEILING_SHARE, Sizes
-from jaxpomdp.solvers.solution import Solution, Status, TraceRow
+from jaxpomdp.solvers.solution import Solution, Status
 from jaxpomdp.solvers.stopping import Stopping
 from jaxpomdp.solvers.tightening import Tightener
 from jaxpomdp.solvers.walker import Walker
@@ -59,7 +60,7 @@ class Run:
         )
         self._upper_allowance = _CEILING_HEAD_START
         self._method_pace, self._trial_pace = Pace(), Pace()
-        self._trace: list[TraceRow] = []
+        self._reporter = Reporter(model, stopping, settings.callback)
         self._walker: Walker | None = None
         self._banker: Banker | None = None
 
@@ -69,7 +70,7 @@ class Run:
             self._checkpoint()
         except KeyboardInterrupt:
             status = Status.INTERRUPTED
-        self._record()
+        self._reporter.record(self._floor.reward, self._tightener.at_start)
         return self._solution(Status.GAP if self._is_tight else status)
 
     def _solve(self) -> Status:
@@ -193,31 +194,20 @@ class Run:
         is_full |= tightener.upper is not None and tightener.upper.is_full
         return Status.MEMORY if is_full else Status.STALLED
 
-    def _record(self) -> bool:
-        """Add a row to the trace, in the model's own sense, if a bound has moved."""
-        bounds = self._floor.reward, self._tightener.at_start
-        if self._model.objective == "cost":
-            bounds = -bounds[1], -bounds[0]
-        has_moved = not self._trace or self._trace[-1][1:] != bounds
-        if has_moved:
-            self._trace.append(TraceRow(self._stopping.seconds, *bounds))
-        return has_moved
-
     def _report(self) -> None:
-        callback = self._settings.callback
-        if self._record() and callback and callback(self._solution(None)):
-            self._stopping.is_interrupted = True
+        bounds = self._floor.reward, self._tightener.at_start
+        self._reporter.report(*bounds, lambda: self._solution(None))
 
     def _solution(self, status: Status | None) -> Solution:
         walker, pool = self._walker, self._walker.pool if self._walker else None
-        upper = self._tightener.upper
+        upper, trace = self._tightener.upper, self._reporter.trace
         shelves = ([pool.backer.shelf] if pool else []) + ([upper.shelf] if upper else [])
         return Solution(
-            lower=self._trace[-1].lower,
-            upper=self._trace[-1].upper,
+            lower=trace[-1].lower,
+            upper=trace[-1].upper,
             status=status,
             policy=self._floor.policy,
-            trace=list(self._trace),
+            trace=list(trace),
             seconds=self._stopping.seconds,
             compile_seconds=sum((shelf.scanner.compile_seconds for shelf in shelves), 0.0),
             device=jax.devices()[0].device_kind,

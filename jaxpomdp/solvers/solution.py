@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpomdp.bounds import Bound
+from jaxpomdp.errors import InputError
 from jaxpomdp.policy.graph import PolicyGraph
+from jaxpomdp.policy.horizon import HorizonPolicy
 
 
 class Status(enum.StrEnum):
@@ -37,7 +38,7 @@ class Solution:
     lower: float
     upper: float
     status: Status | None  # None while the solve runs
-    policy: PolicyGraph
+    policy: PolicyGraph | HorizonPolicy
     trace: list[TraceRow] = dataclasses.field(repr=False)  # every row is a certified pair
     seconds: float
     compile_seconds: float
@@ -46,18 +47,24 @@ class Solution:
     backups: int
     num_beliefs: int  # held by the search
     num_vectors: int  # held by the search; the policy keeps their ancestors too
-    optimistic: Bound = dataclasses.field(repr=False)
+    optimistic: Any = dataclasses.field(repr=False)  # the other bound, with a `value` as a policy's
 
     @property
     def gap(self) -> float:
         return self.upper - self.lower
 
-    def lower_at(self, beliefs: Any) -> np.ndarray:
+    def lower_at(self, beliefs: Any, steps_left: int | None = None) -> np.ndarray:
         """A lower bound on the optimal value at [..., S] beliefs: [...]."""
-        side = self.policy if self.policy.objective == "reward" else self.optimistic
-        return np.asarray(side.value(beliefs))[()]
+        return self._value(self.policy.objective == "reward", beliefs, steps_left)
 
-    def upper_at(self, beliefs: Any) -> np.ndarray:
+    def upper_at(self, beliefs: Any, steps_left: int | None = None) -> np.ndarray:
         """An upper bound on the optimal value at [..., S] beliefs: [...]."""
-        side = self.optimistic if self.policy.objective == "reward" else self.policy
+        return self._value(self.policy.objective == "cost", beliefs, steps_left)
+
+    def _value(self, by_policy: bool, beliefs: Any, steps_left: int | None) -> np.ndarray:
+        side: Any = self.policy if by_policy else self.optimistic
+        if isinstance(self.policy, HorizonPolicy):
+            return np.asarray(side.value(beliefs, steps_left))[()]
+        if steps_left is not None:
+            raise InputError("steps_left was given, and the model has no horizon.")
         return np.asarray(side.value(beliefs))[()]

@@ -11,6 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpomdp.arrays import grouped, ranges
+from jaxpomdp.model.blocks import Points
+from jaxpomdp.solvers.anchors import Anchors, Roots
+from jaxpomdp.solvers.lookahead import Lookahead
 from jaxpomdp.solvers.pool import Pool
 from jaxpomdp.solvers.upper import Upper
 
@@ -35,7 +38,8 @@ def run_trials(
 ) -> list[np.ndarray]:
     """Tighten the upper bound, towards a gap of `target`. Returns the nodes met at each depth,
     the deepest first."""
-    trials, layers, idle = _begin(upper, pool, rng, target), [], 0
+    floors, layers, idle = pool.values(pool.opening.points), [], 0
+    trials = begin(upper, upper.roots, floors, pool.sizes.trials, rng, target, pool.claim)
     firsts = [np.empty(0, np.intp)]  # the nodes that are met first at each depth
     while len(trials.nodes):
         layers.append(np.unique(trials.nodes))
@@ -44,30 +48,38 @@ def run_trials(
         idle = 0 if len(firsts[-1]) else idle + 1  # trials that go round in circles end
         if idle == _MOST_IDLE or len(layers) == _MOST_STEPS or (len(layers) > 1 and must_end()):
             break
-        trials = _step(upper, pool, rng, trials, must_end)
+        trials = step(upper, pool.values, rng, trials, must_end)
     for layer in reversed(layers):
         upper.back_up(layer)
     return [layer for layer in reversed(firsts) if len(layer)]
 
 
-def _begin(upper: Upper, pool: Pool, rng: np.random.Generator, target: float) -> _Trials:
-    opening, count = upper.opening, pool.sizes.trials
-    gap, values = max(upper.at_start - pool.claim, 0), opening.option_values(upper.root_values)
+def begin(
+    upper: Anchors,
+    start: Roots,
+    floors: np.ndarray,  # the lower bound at the opening's points
+    count: int,
+    rng: np.random.Generator,
+    target: float,
+    claim: float,  # and at the start
+) -> _Trials:
+    opening = start.opening
+    gap, values = max(start.at_start - claim, 0), opening.option_values(start.values)
     slack, daring = gap * rng.permutation(np.geomspace(*_AMBITIONS, count)), rng.random(count)
     options = _nearly_best(np.tile(values, (count, 1)), daring * slack, rng)
-    gaps = np.maximum(upper.root_values - pool.values(opening.points), 0) * opening.weights + 1e-300
+    gaps = np.maximum(start.values - floors, 0) * opening.weights + 1e-300
     roots = np.empty(count, np.intp)
     for option, trials in grouped(options):
         (inside,) = (opening.options == option).nonzero()
         roots[trials] = rng.choice(inside, len(trials), p=gaps[inside] / gaps[inside].sum())
-    nodes = upper.roots[roots]
+    nodes = start.nodes[roots]
     aims = upper.points.values[nodes] - slack + values.max() - values[options]
     return _Trials(nodes, aims, np.maximum(0.7 * (gap - slack), 0.9 * target), daring)
 
 
-def _step(
-    upper: Upper,
-    pool: Pool,
+def step(
+    upper: Lookahead,
+    floor: Callable[[Points], np.ndarray],  # the lower bound at successors
     rng: np.random.Generator,
     trials: _Trials,
     must_end: Callable[[], bool],
@@ -84,7 +96,7 @@ def _step(
     (going,) = (slack > 0).nonzero()
     arcs, joint, firsts, ends = upper.successors(nodes[going], actions[going])
     bounds, chances = upper.arc_values(arcs), joint.weights.sum(axis=1)
-    gaps = bounds - pool.values(joint)
+    gaps = bounds - floor(joint)
     owners, options = ranges(firsts, ends)
     excess = gaps[options] - enough[going[owners]] * chances[options]
     whole_gaps = np.bincount(going[owners], np.maximum(gaps[options], 0), len(nodes))
@@ -93,13 +105,13 @@ def _step(
     slack = slack[going] * gaps[options] / chances[options] / whole_gaps[going]
 
     # Go on from the point that the successor is interpolated from, if that loses little.
-    points, arcs = upper.points, arcs[options]
+    points, arcs = upper.after.points, arcs[options]
     nodes = upper.arcs.sources[arcs]
     behind = upper.arcs.shares[arcs] * (points.values[nodes] - points.floors[nodes])
     loss = (gaps[options] - behind) / chances[options]
     is_new = (loss > slack * rng.random(len(nodes))) | (upper.arcs.shares[arcs] == 0)
     aims = np.where(is_new, bounds[options] / chances[options], points.values[nodes]) - slack
-    if not upper.is_full:
+    if not upper.after.is_full:
         opened, firsts, which = np.unique(options[is_new], return_index=True, return_inverse=True)
         nodes[is_new] = upper.open(arcs[is_new][firsts], joint[opened])[which]
     return _Trials(nodes, aims, enough[going], daring[going])

@@ -50,3 +50,13 @@ class Opening(NamedTuple):
 
     def value(self, values: np.ndarray) -> float:
         return float(self.option_values(values).max())
+
+    def first_choice(
+        self, values: np.ndarray, nodes: np.ndarray, otherwise: np.ndarray
+    ) -> tuple[int, np.ndarray]:
+        """The best first action and its [Z] links, given the points' [N] values and nodes."""
+        assert self.signals is not None
+        action = int(self.option_values(values).argmax())
+        links, follows = otherwise.copy(), self.options == action
+        links[self.signals[follows]] = nodes[follows]
+        return action, links

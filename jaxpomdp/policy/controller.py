@@ -1,0 +1,94 @@
+"""Finite-state controllers, which may act and move at random."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpomdp.arrays import Array, is_traced
+from jaxpomdp.errors import InputError
+from jaxpomdp.model import Model, Names, checks
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Controller:
+    """K nodes. Each takes an action, sees a signal, and passes on to a node.
+
+    Every field is either floats, which are probabilities along its last axis, or integers without
+    that axis. The action axis of `successors` may have length 1, or be left out. Where an action
+    is not allowed, its chance is shared among the others in proportion.
+    """
+
+    actions: Array  # [K, A] or [K]
+    successors: Array  # [K, A, Z, K] or [K, A, Z]
+    start: Array | int = 0  # [K] or []; or for each observed state, [X, K] or [X]
+
+    def __repr__(self) -> str:
+        return f"Controller(actions={np.shape(self.actions)})"
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.actions)
+
+    def checked(self, model: Model) -> "Controller":
+        """The same as arrays, with the action axis, provided that it fits the model."""
+        actions, successors, start = (
+            _as_array(name, getattr(self, name)) for name in ("actions", "successors", "start")
+        )
+        if actions.ndim == 0 or len(actions) == 0:
+            raise InputError("the controller's actions need a row for each node, and one node.")
+        nodes = Names("node", len(actions))
+        if successors.ndim == 2 + is_random(successors):
+            successors = successors[:, None]
+        spread = 1 if successors.shape[1:2] == (1,) else model.num_actions
+        places = {"node": len(nodes), "action": spread, "observation": model.num_signals}
+        seen = {}
+        if model.observed_states is not None and start.ndim > is_random(start):
+            seen = {"observed state": len(model.observed_states)}
+        return Controller(
+            _choices("actions", actions, {"node": len(nodes)}, model.actions),
+            _choices("successors", successors, places, nodes),
+            _choices("start", start, seen, nodes),
+        )
+
+    def check_fits(self, model: Model) -> None:
+        self.checked(model)
+
+    def start_in(self, observed: np.ndarray) -> np.ndarray:
+        """`start` for each of [N] observed states: [N, K] or [N]."""
+        start = np.asarray(self.start)
+        if start.ndim > is_random(start):
+            return start[observed]
+        return np.broadcast_to(start, (len(observed), *start.shape))
+
+
+def is_random(field: Any) -> bool:
+    """Whether a controller's field holds probabilities."""
+    return bool(jnp.issubdtype(field.dtype, jnp.floating))
+
+
+def _as_array(name: str, given: Any) -> Array:
+    try:
+        return jnp.asarray(given) if is_traced(given) else np.asarray(given)
+    except ValueError:
+        raise InputError(f"the controller's {name} must be a rectangular array.") from None
+
+
+def _choices(name: str, array: Array, axes: dict[str, int], options: Names) -> Array:
+    table, shape, meaning = f"the controller's {name}", tuple(axes.values()), list(axes)
+    if is_random(array):
+        meaning.append(options.kind)
+        checks.require_shape(table, array.shape, (*shape, len(options)), ", ".join(meaning))
+        return checks.beliefs(array, options, table)
+    if array.shape != shape:
+        raise InputError(
+            f"{table} has shape {array.shape}, not {shape}, for integers on "
+            f"[{', '.join(meaning)}]; probabilities must be floats."
+        )
+    try:
+        return options.indices(array)
+    except InputError as error:
+        raise InputError(f"{table}: {error}") from None

@@ -1,0 +1,113 @@
+"""The policy of a finite-horizon problem."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpomdp.arrays import Array, grouped, is_traced
+from jaxpomdp.errors import InputError, require_count
+from jaxpomdp.model import Model, checks
+from jaxpomdp.model.core import Objective
+from jaxpomdp.policy.block_graph import BlockGraph
+from jaxpomdp.policy.graph import PolicyGraph
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class HorizonPolicy:
+    """A graph in layers: each link leads to a node with one step fewer left.
+
+    The nodes with none left hold the terminal value, and never act. Wherever `steps_left` may be
+    left out, it is the horizon: the first decision.
+    """
+
+    graph: PolicyGraph
+    steps_left: Array  # [K]
+
+    def __repr__(self) -> str:
+        return f"HorizonPolicy(horizon={self.horizon}, vectors={self.shape}, {self.objective})"
+
+    @functools.cached_property
+    def horizon(self) -> int:
+        return int(np.max(self.steps_left))
+
+    @property
+    def objective(self) -> Objective:
+        return self.graph.objective
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.graph.shape
+
+    @property
+    def actions(self) -> Array:
+        return self.graph.actions
+
+    @property
+    def links(self) -> Array:
+        return self.graph.links
+
+    @functools.cached_property
+    def layers(self) -> list[np.ndarray]:
+        """The numbers of the nodes, for each count of steps left."""
+        return [nodes for _, nodes in grouped(np.asarray(self.steps_left))]
+
+    def value(self, belief: Any, steps_left: int | None = None) -> Array:
+        """The value at [..., S] beliefs, [...], as a reward or a cost like the model's."""
+        return self._layer(self._steps(steps_left, 0)).value(belief)
+
+    def action(self, belief: Any, steps_left: int | None = None) -> Array:
+        """The index of the action to take at [..., S] beliefs: [...]."""
+        return self._layer(self._steps(steps_left, 1)).action(belief)
+
+    def best(self, belief: Any, steps_left: int | None = None) -> tuple[Array, Array]:
+        """The largest product with [..., S] beliefs, and the node of `graph` that has it."""
+        steps = self._steps(steps_left, 0)
+        values, places = self._layer(steps).best(belief)
+        nodes = self.layers[steps]
+        return values, (jnp.asarray(nodes) if is_traced(places) else nodes)[places]
+
+    def _steps(self, given: int | None, least: int) -> int:
+        if is_traced(given):
+            raise InputError("steps_left cannot be traced; to simulate a policy, give it whole.")
+        return (
+            self.horizon
+            if given is None
+            else require_count("steps_left", given, least, self.horizon)
+        )
+
+    @functools.cached_property
+    def _cut_out(self) -> dict[int, PolicyGraph]:
+        return {}
+
+    def _layer(self, steps: int) -> PolicyGraph:
+        """One layer, for choosing among its vectors. Its links lead out of it."""
+        if steps not in self._cut_out:
+            self._cut_out[steps] = self.graph.only(self.layers[steps])
+        return self._cut_out[steps]
+
+    def check_fits(self, model: Model) -> None:
+        """Refuse a policy whose sizes, objective or horizon are not this model's."""
+        graph, steps = self.graph, np.asarray(self.steps_left)
+        graph.check_fits(model)
+        checks.require_shape("the policy's steps_left", steps.shape, graph.shape[:1], "node")
+        if self.horizon != model.horizon:
+            raise InputError(
+                f"the policy is for horizon {self.horizon}, and the model's is "
+                f"{model.horizon or 'infinite'}; set it with --horizon or model.replace."
+            )
+        below = np.maximum(steps - 1, 0)
+        if steps.min() < 0 or (steps[np.asarray(graph.links)] != below[:, None]).any():
+            raise InputError("the policy's links do not all lead to nodes with one step fewer.")
+        if isinstance(graph, BlockGraph):
+            homes, count = np.asarray(graph.stored.blocks), graph.layout.count
+            if graph.sees_block:
+                held, needed = steps.astype(np.int64) * count + homes, (self.horizon + 1) * count
+            else:
+                held, needed = steps[len(homes) :], self.horizon + 1
+            if len(np.unique(held)) < needed or len(np.unique(steps[: len(homes)])) <= self.horizon:
+                raise InputError("the policy lacks a node for some step and block.")
