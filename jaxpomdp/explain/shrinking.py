@@ -1,0 +1,91 @@
+"""Dropping the nodes that other nodes can best stand in for."""
+
+import numpy as np
+
+from jaxpomdp.arrays import grouped
+from jaxpomdp.bounds.pessimistic import promising_actions
+from jaxpomdp.explain.editing import BUSIEST, Editor, improved, repeating
+from jaxpomdp.explain.graphs import Graph
+
+_LAST_ROUNDS = 20  # of improvement, once a graph is within its cap
+_FEW_ACTIONS = 8
+_SMALL = 200  # nodes; a larger graph is only worth another round while it shrinks by a tenth
+
+
+def without_redundant(graph: Graph) -> Graph:
+    """Drops nodes for as long as the exact value does not fall."""
+    floor = graph.value - graph.tolerance
+    while True:
+        editor = Editor(graph)
+        order, losses = _dropping_order(editor)
+        free = order[losses <= graph.tolerance / len(graph.levels)]
+        # A large graph gets one try, on all but its busiest nodes: any other costs too much.
+        shares = [1] if graph.size > BUSIEST else [1, 2, 8]
+        counts = dict.fromkeys(-(-len(free) // share) for share in shares if len(free))
+        tries = (editor.without(free[:count]) for count in counts)
+        smaller = next((new for new in tries if new.value >= floor and new.size < graph.size), None)
+        if smaller is None:
+            return graph
+        if smaller.size > max(_SMALL, 0.9 * graph.size):
+            return smaller
+        graph = smaller
+
+
+def capped(graph: Graph, most: int) -> Graph:
+    """The best graph found of at most so many nodes; failing that, the smallest."""
+    model = graph.course.model
+    actions = [*range(model.num_actions)]
+    if len(actions) > _FEW_ACTIONS:
+        actions = promising_actions(model.at(0).exact)
+    while graph.size > most:
+        editor, excess = Editor(graph), graph.size - most
+        order, losses = _dropping_order(editor)
+        if not order.size:
+            break
+        count = max((excess + 1) // 2, min(excess, np.count_nonzero(losses == -np.inf)))
+        graph = editor.without(order[:count])
+        graph = improved(graph, max(most, graph.size), _LAST_ROUNDS if graph.size <= most else 1)
+    # What is left of a good graph can be worse than one that never looks.
+    rivals = [graph, *(repeating(graph, action) for action in actions)]
+    best = min(rivals, key=lambda rival: (max(rival.size, most), -rival.value))
+    return graph if best is graph else improved(best, most, _LAST_ROUNDS)
+
+
+def _dropping_order(editor: Editor) -> tuple[np.ndarray, np.ndarray]:
+    """All reached nodes but one in each place, and the most that dropping any so far should lose.
+
+    The nodes that are too idle to be compared come first, with a loss of -inf.
+    """
+    graph = editor.graph
+    ranked = editor.ranked[graph.reach.nodes[editor.ranked]]
+    busy, idle = ranked[editor.is_busy[ranked]], ranked[~editor.is_busy[ranked]]
+    orders, losses = [idle[::-1]], [np.full(len(idle), -np.inf)]
+    for _, places in grouped(editor.places[busy]):
+        group = busy[places]
+        order, lost = _elimination(editor.visits[group] @ graph.nodes.vectors[group].T)
+        orders.append(group[order])
+        losses.append(np.maximum.accumulate(lost))
+    order, lost = np.concatenate(orders), np.concatenate(losses)
+    cheapest = lost.argsort(kind="stable")
+    return order[cheapest], lost[cheapest]
+
+
+def _elimination(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Strikes out all but one of [N, N] columns, each time the one that the rows' maxima miss
+    least, and of equals the last. Gives the columns in turn, and what each took off the sum."""
+    count = len(scores)
+    order, losses = np.empty(count - 1, np.intp), np.empty(count - 1)
+    (best, second), leads = np.empty((2, count), np.intp), np.empty(count)
+    stale = np.arange(count)
+    for turn in range(count - 1):
+        part, rows = scores[stale], np.arange(len(stale))
+        best[stale] = winners = part.argmax(axis=1)
+        tops, part[rows, winners] = part[rows, winners], -np.inf
+        second[stale] = part.argmax(axis=1)
+        leads[stale] = tops - part[rows, second[stale]]
+        missed = np.bincount(best, leads, count)
+        missed[order[:turn]] = np.inf
+        column = count - 1 - missed[::-1].argmin()
+        order[turn], losses[turn], scores[:, column] = column, missed[column], -np.inf
+        stale = np.flatnonzero((best == column) | (second == column))
+    return order, losses
