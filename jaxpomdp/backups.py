@@ -5,12 +5,12 @@ nothing recompiles as the set grows. `assemble` is linear, and is what gradients
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxpomdp.arrays import contract, pick, take
+from jaxpomdp.arrays import Array, contract, pick, take
 from jaxpomdp.model import Tables
 
 Count = jax.Array | int
@@ -138,3 +138,49 @@ def assemble(tables: Tables, vectors: jax.Array, actions: jax.Array, links: jax.
     linked = take(vectors, links)  # [..., Z, S']
     future = tables.pull(tables.weigh_each(linked, actions).sum(axis=-2), actions)
     return tables.reward[actions] + tables.discount * future
+
+
+def state_backup(tables: Tables, values: jax.Array) -> jax.Array:
+    """The same for every action where the next state is seen: [S'] values give [A, S]."""
+    return tables.reward + tables.discount * tables.moves.pull(values)
+
+
+def lawful_actions(allowed: Array | None, beliefs: jax.Array) -> jax.Array | None:
+    """[..., A] what each belief allows; everything, if its observed states share no action."""
+    if allowed is None:
+        return None
+    is_lawful = contract("...s,as->...a", beliefs, (~allowed).astype(beliefs.dtype)) == 0
+    return is_lawful | ~is_lawful.any(axis=-1, keepdims=True)
+
+
+class Mixture(NamedTuple):
+    """A choice among actions."""
+
+    values: jax.Array  # [...] its mean Q-value, plus the temperature times its entropy
+    used: jax.Array  # [..., A] bool
+    logs: jax.Array  # [..., A] log-probabilities; 0 where not used, to keep derivatives finite
+
+    @property
+    def chances(self) -> jax.Array:
+        return jnp.where(self.used, jnp.exp(self.logs), 0)
+
+    @property
+    def log_chances(self) -> jax.Array:
+        return jnp.where(self.used, self.logs, -jnp.inf)
+
+
+def soften(q_values: jax.Array, temperature: jax.Array | None, offered: Array | None) -> Mixture:
+    """The softmax of [..., A]. Temperature 0 or None takes the first best; a negative gives NaN."""
+    scores = q_values if offered is None else jnp.where(offered, q_values, -jnp.inf)
+    top, count = scores.max(axis=-1, keepdims=True), scores.shape[-1]
+    places = jnp.arange(count, dtype=scores.dtype)  # as in `best_in_pages`, faster than argmax
+    is_first = places == jnp.where(scores >= top, places, count).min(axis=-1, keepdims=True)
+    if temperature is None:
+        return Mixture(top[..., 0], is_first, jnp.zeros_like(scores))
+    is_soft = temperature > jnp.finfo(scores.dtype).tiny ** (1 / 3)  # or derivatives overflow
+    used = jnp.where(is_soft, True if offered is None else offered, is_first)
+    scale = jnp.where(is_soft, temperature, jnp.where(temperature >= 0, 1, jnp.nan))
+    top = jax.lax.stop_gradient(top)
+    gaps = jnp.where(used, q_values - top, 0) / scale
+    total = jnp.log(jnp.where(used, jnp.exp(gaps), 0).sum(axis=-1, keepdims=True))
+    return Mixture((top + scale * total)[..., 0], used, jnp.where(used, gaps - total, 0))

@@ -122,7 +122,7 @@ def impossible(
     if observed is not None:
         seen.append(model.structure.require_observed()[0].describe(observed))
     return ImpossibleObservation(
-        f"{' with '.join(seen)} is impossible after "
+        f"{' with '.join(seen) or 'what was seen'} is impossible after "
         f"{model.actions.describe(action)} from this belief{at}."
     )
 

@@ -1,5 +1,7 @@
 """Beliefs along logged trajectories, in padded batches."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -7,16 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpomdp.arrays import Array, is_traced
-from jaxpomdp.belief import Sighting, posterior
-from jaxpomdp.errors import InputError
-from jaxpomdp.model import Model, Names, Tables, checks
+from jaxpomdp.belief import Sighting, normalise
+from jaxpomdp.logs import Log, Steps
+from jaxpomdp.model import Model, Tables
+from jaxpomdp.timetable import Timetable
 
 
 def filter(
     model: Model,
     actions: Any,
-    observations: Any,
+    observations: Any = None,
     *,
+    likelihoods: Any = None,
+    log_likelihoods: Any = None,
     observed: Any = None,
     lengths: Any = None,
     start: Any = None,
@@ -25,8 +30,11 @@ def filter(
 
     Args:
         actions, observations: [..., T], by index or name.
+        likelihoods: [..., T, S] the probability or density of what was seen, in each state
+            reached; in place of `observations`, or beside them as a second sensor.
+        log_likelihoods: the same as logarithms, which may be of any size.
         observed: [..., T] the observed state after each step, as part of its observation.
-        lengths: [...] how many steps of each trajectory are real. The rest may hold any integer;
+        lengths: [...] how many steps of each trajectory are real. The rest may hold anything;
             they repeat the last belief and add nothing to the log-likelihood.
         start: [..., S], in place of the model's own. The observed state before the first step
             enters here: pass the start conditioned on it.
@@ -34,74 +42,148 @@ def filter(
     From an impossible observation on, beliefs are all zero and the log-likelihood is -inf.
     Gradients stay finite. Concrete inputs are filtered in float64, traced ones in JAX's precision.
     """
-    actions, observations = _log("actions", actions), _log("observations", observations)
-    checks.require_shape("observations", observations.shape, actions.shape, "..., step")
-    batch, steps = actions.shape[:-1], actions.shape[-1]
-    real = np.arange(steps) < _lengths(lengths, batch, steps)[..., None]
-    first = model.start if start is None else checks.beliefs(start, model.states, "start")
-    if first.ndim > 1:
-        checks.require_shape("start", first.shape, (*batch, model.num_states), "..., state")
-    logs = _indices(model.actions, actions, real), _indices(model.observations, observations, real)
-    sighting = None
-    if observed is not None:
-        (names, labels), observed = model.structure.require_observed(), _log("observed", observed)
-        checks.require_shape("observed", observed.shape, actions.shape, "..., step")
-        sighting = Sighting(labels, _indices(names, observed, real))
-    dtype = jnp.result_type(float)
-    if is_traced((model, first, logs, real, sighting)):
-        return _filter(model.stated_tables(), first, *logs, real, sighting, dtype)
-    # In float32, a state that a long run of evidence has all but ruled out would be lost for good.
-    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-        first = np.asarray(first, np.float64)
-        return _filter(model.stated_tables(), first, *logs, real, sighting, dtype)
-
-
-def _log(name: str, given: Any) -> Array:
-    try:
-        array = jnp.asarray(given) if is_traced(given) else np.asarray(given)
-    except ValueError:
-        raise InputError(f"{name} must be rectangular; pad them and pass lengths.") from None
-    if array.ndim == 0:
-        raise InputError(f"{name} must have a step axis, [..., T].")
-    return np.asarray(given, dtype=object) if array.dtype.kind == "U" else array
-
-
-def _lengths(given: Any, batch: tuple[int, ...], steps: int) -> Array:
-    if given is None:
-        return np.full(batch, steps)
-    lengths = Names("length", steps + 1).indices(given)
-    checks.require_shape("lengths", lengths.shape, batch, "one for each trajectory")
-    return lengths
-
-
-def _indices(names: Names, log: Array, real: Array) -> Array:
-    if is_traced((log, real)):
-        return jnp.where(real, names.indices(log) if log.dtype == object else log, 0)
-    return names.indices(np.where(real, log, 0))
-
-
-@jax.jit(static_argnums=6)
-def _filter(
-    tables: Tables,
-    start: jax.Array,
-    actions: jax.Array,
-    observations: jax.Array,
-    real: jax.Array,
-    sighting: Sighting | None,
-    dtype: np.dtype,
-) -> tuple[jax.Array, jax.Array]:
-    def step(beliefs: jax.Array, logged: tuple) -> tuple[jax.Array, tuple]:
-        action, observation, is_real, seen = logged
-        now = None if sighting is None else sighting._replace(seen=seen)
-        updated, evidence = posterior(tables, beliefs, action, observation, now)
-        beliefs = jnp.where(is_real[..., None], updated, beliefs)
-        return beliefs, (beliefs.astype(dtype), jnp.where(is_real, evidence, 1))
-
-    first = jnp.broadcast_to(
-        start.astype(tables.start.dtype), (*actions.shape[:-1], start.shape[-1])
+    log = Log.of(
+        model, actions, observations, likelihoods, log_likelihoods, observed, lengths, start
     )
-    logged = actions, observations, real, None if sighting is None else sighting.seen
-    by_step = jax.tree.map(lambda log: jnp.moveaxis(log, -1, 0), logged)
-    _, (history, evidence) = jax.lax.scan(step, first, by_step)
-    logs = jnp.where(evidence > 0, jnp.log(jnp.where(evidence > 0, evidence, 1)), -jnp.inf)
-    return jnp.moveaxis(history, 0, -2), logs.sum(axis=0).astype(dtype)
+    dtype = jnp.result_type(float)
+    with best_precision(model, log):
+        return _filter(*prepared(model, log), dtype)
+
+
+def smooth(
+    model: Model,
+    actions: Any,
+    observations: Any = None,
+    *,
+    likelihoods: Any = None,
+    log_likelihoods: Any = None,
+    observed: Any = None,
+    lengths: Any = None,
+    start: Any = None,
+) -> tuple[jax.Array, jax.Array]:
+    """`filter` with hindsight: each step's belief, [..., T, S], is given the whole trajectory.
+
+    A concrete log that is impossible raises `ImpossibleObservation`, naming the episode and step.
+    Under a trace, that episode has all-zero beliefs and log-likelihood -inf.
+    """
+    log = Log.of(
+        model, actions, observations, likelihoods, log_likelihoods, observed, lengths, start
+    )
+    dtype = jnp.result_type(float)
+    with best_precision(model, log):
+        beliefs, total, log_evidence = _smooth(*prepared(model, log), dtype)
+    if not is_traced(log_evidence):
+        log.require_possible(model, np.asarray(log_evidence))
+    return beliefs, total
+
+
+@contextlib.contextmanager
+def best_precision(*inputs: Any) -> Iterator[None]:
+    """Work in float64, and at once, on inputs that are all concrete.
+
+    In float32, a state that a long run of evidence has all but ruled out would be lost for good.
+    """
+    if is_traced(inputs):
+        yield
+    else:
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            yield
+
+
+def prepared(model: Model, log: Log) -> tuple[Timetable, Log]:
+    """What `forward` takes."""
+    start = model.start if log.start is None else log.start
+    return Timetable.of(model, Model.stated_tables), log._replace(start=start)
+
+
+def forward(timetable: Timetable, log: Log, dtype: Any = float) -> tuple[jax.Array, jax.Array]:
+    """The [..., T, S] beliefs, and the [..., T] logarithm of each step's evidence."""
+    *batch, count = log.steps.real.shape
+
+    def step(carry: tuple, logged: tuple[jax.Array, Steps]) -> tuple[tuple, tuple]:
+        carry, evidence, scale = timetable.apply(_step, logged[0], *carry, logged[1], log.labels)
+        return carry, (carry[0].astype(dtype), evidence, scale)
+
+    start = jnp.asarray(log.start, float)
+    first = jnp.broadcast_to(start, (*batch, start.shape[-1]))
+    by_step = jax.tree.map(lambda part: jnp.moveaxis(part, len(batch), 0), log.steps)
+    _, outputs = jax.lax.scan(step, (first, jnp.ones_like(first)), (jnp.arange(count), by_step))
+    history, evidence, scale = (jnp.moveaxis(part, 0, len(batch)) for part in outputs)
+    logs = jnp.where(evidence <= 0, -jnp.inf, jnp.log(jnp.where(evidence <= 0, 1, evidence)))
+    # Traced indices pass unchecked, and reading out of range raises nothing.
+    sizes = timetable.kinds[0].likelihood.shape[-3:-1]
+    for indices, size in zip((log.steps.actions, log.steps.observations), sizes, strict=True):
+        if indices is not None:
+            logs += jnp.where((indices >= 0) & (indices < size), 0, jnp.nan)
+    return history, jnp.where(log.steps.real, logs + scale, 0)
+
+
+def _step(
+    tables: Tables, beliefs: jax.Array, gains: jax.Array, now: Steps, labels: Array | None
+) -> tuple[tuple[jax.Array, jax.Array], jax.Array, jax.Array]:
+    """The new beliefs and gains; the evidence; the logarithm of a factor that it leaves out.
+
+    A state of probability zero still has a derivative, which grows without limit while that state
+    explains the log better than the others. `gains` bounds the growth, so that it can be cut off
+    before it overflows and spoils the other derivatives.
+    """
+    before, first_scale = _relative(now.reward_logs, beliefs)
+    predicted = tables.push(beliefs * before, now.actions)
+    weights = jnp.ones_like(predicted) if now.likelihoods is None else now.likelihoods
+    if now.observations is not None:
+        weights = tables.weigh(jnp.asarray(weights), now.actions, now.observations)
+    if labels is not None and now.observed is not None:
+        weights = weights * Sighting(labels, now.observed).matches()
+    after, scale = _relative(now.log_likelihoods, predicted * weights)
+    weights = weights * after
+    updated, evidence = normalise(predicted * weights)
+
+    grown = tables.push(jnp.where(beliefs == 0, gains * before, 0), now.actions) + 1
+    grown = jax.lax.stop_gradient(grown * weights / jnp.where(evidence > 0, evidence, 1)[..., None])
+    is_cut = (updated == 0) & (grown > jnp.finfo(grown.dtype).max ** 0.25)
+    beliefs = jnp.where(now.real[..., None], _constant_where(is_cut, updated), beliefs)
+    gains = jnp.where(is_cut | (updated != 0), 1, grown + 1)
+    return (beliefs, gains), evidence, jnp.zeros_like(evidence) + first_scale + scale
+
+
+def _relative(logs: Array | None, chances: jax.Array) -> tuple[Any, Any]:
+    """exp(logs) over its largest value in a state that has a chance, and the logarithm of that."""
+    if logs is None:
+        return 1, 0
+    top = jax.lax.stop_gradient(jnp.where(chances > 0, logs, -jnp.inf)).max(axis=-1)
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    return jnp.exp(jnp.minimum(logs - top[..., None], 20)), top  # only states with none reach 20
+
+
+@jax.custom_jvp
+def _constant_where(mask: jax.Array, values: jax.Array) -> jax.Array:
+    """`values`. The mask is for derivatives alone, so without them it is never computed."""
+    return values
+
+
+@_constant_where.defjvp
+def _masked_tangent(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    return _constant_where(*primals), jnp.where(primals[0], 0, tangents[1])
+
+
+@jax.jit(static_argnums=2)
+def _filter(timetable: Timetable, log: Log, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    history, log_evidence = forward(timetable, log, dtype)
+    return history, log_evidence.sum(axis=-1).astype(dtype)
+
+
+@jax.jit(static_argnums=2)
+def _smooth(timetable: Timetable, log: Log, dtype: np.dtype) -> tuple[jax.Array, ...]:
+    """The backward pass is the filter's own: P(state | log) = d log P(log) / d log likelihood."""
+
+    def log_likelihood(logs: jax.Array) -> tuple[jax.Array, tuple]:
+        outputs = forward(timetable, log._replace(steps=log.steps._replace(log_likelihoods=logs)))
+        return outputs[1].sum(), outputs
+
+    real, logs = log.steps.real, log.steps.log_likelihoods
+    logs = jnp.zeros((*real.shape, jnp.shape(log.start)[-1])) if logs is None else logs
+    smoothed, (history, log_evidence) = jax.grad(log_likelihood, has_aux=True)(logs)
+    total = log_evidence.sum(axis=-1)
+    beliefs = jnp.where(real[..., None], smoothed, history)
+    beliefs = jnp.where(jnp.isneginf(total)[..., None, None], 0, beliefs)
+    return beliefs.astype(dtype), total.astype(dtype), log_evidence

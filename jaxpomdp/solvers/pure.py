@@ -1,49 +1,28 @@
 """Point-based value iteration on given beliefs, with static shapes: jit, vmap and grad apply."""
 
+import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxpomdp.arrays import Array, contract, is_traced
-from jaxpomdp.backups import assemble, best_offered, largest_tile, select, select_links
+from jaxpomdp.backups import (
+    Mixture,
+    assemble,
+    best_offered,
+    largest_tile,
+    lawful_actions,
+    select,
+    select_links,
+    soften,
+)
 from jaxpomdp.errors import InputError, require_count, require_type
 from jaxpomdp.model import Model, Tables, checks
 from jaxpomdp.policy.vectors import AlphaVectors
-
-
-class _Rules(NamedTuple):
-    """Of a model in which not every action is allowed."""
-
-    allowed: Array  # [A, S]
-    allowed_in: Array  # [A, X]
-    observed: Array  # [S]
-
-    def offered(self, beliefs: jax.Array) -> jax.Array:
-        """[B, A] what each belief allows; everything, if its observed states share no action."""
-        is_lawful = contract("bs,as->ba", beliefs, (~self.allowed).astype(beliefs.dtype)) == 0
-        return is_lawful | ~is_lawful.any(axis=1, keepdims=True)
-
-    def with_floors(
-        self, tables: Tables, old: jax.Array, new: jax.Array, actions: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """The `new` vectors and one more for each action, so that the best is always allowed.
-
-        A floor is an action's reward followed by the least that the `old` vectors give any belief
-        inside an observed state. Where its action is not allowed, a vector is set to its floor,
-        which the penalty puts below the floor of every action that is.
-        """
-        worst = jax.ops.segment_min(old.T, self.observed, self.allowed_in.shape[1])  # [X, K]
-        floors = tables.reward + tables.discount * worst.max(axis=1).min()
-        new = jnp.where(self.allowed[actions], new, floors[actions])
-        every_action = jnp.arange(len(floors), dtype=jnp.int32)
-        return jnp.concatenate([new, floors]), jnp.concatenate([actions, every_action])
-
-
-def _rules(model: Model) -> _Rules | None:
-    parts: Any = model.allowed, model.structure.allowed_in, model.observed
-    return None if model.allowed is None else _Rules(*parts)
 
 
 def backup(
@@ -60,8 +39,8 @@ def backup(
     vectors = policy.vectors
     # Links play no part, and a traced dense model has more signals than they were made for.
     AlphaVectors(vectors, policy.actions, objective=policy.objective).check_fits(model)
-    inputs = vectors, _checked(model, beliefs), _softness(temperature)
-    return AlphaVectors(*_sweep(model.tables(), _rules(model), *inputs), objective=model.objective)
+    found = _backup(model.tables(), Points.of(model, beliefs, temperature), vectors)
+    return AlphaVectors(*found, objective=model.objective)
 
 
 def pbvi(
@@ -76,87 +55,180 @@ def pbvi(
     an allowed one at every belief inside an observed state.
     """
     model.require_discounted()
-    inputs = model.tables(), _rules(model), _checked(model, beliefs), _softness(temperature)
-    return AlphaVectors(
-        *_iterate(*inputs, require_count("iterations", iterations)), objective=model.objective
+    tables, points = model.tables(), Points.of(model, beliefs, temperature)
+    found = _pbvi(tables, points, require_count("iterations", iterations))
+    return AlphaVectors(*found, objective=model.objective)
+
+
+def softness(temperature: Any) -> Any:
+    """A checked temperature. None for a concrete 0, which selects the cheaper hard backup."""
+    is_one_number = isinstance(temperature, numbers.Real) or (
+        isinstance(temperature, Array) and temperature.shape == ()
     )
-
-
-def _checked(model: Model, given: Any) -> Array:
-    beliefs = checks.beliefs(given, model.states)
-    if beliefs.size == 0:
-        raise InputError("there must be at least one belief.")
-    return beliefs.reshape(-1, model.num_states)
-
-
-def _softness(temperature: Any) -> Any:
-    """None for a concrete 0, which selects the cheaper hard backup."""
+    if not is_one_number:
+        raise InputError(f"temperature must be one number, not {temperature!r}.")
     if is_traced(temperature):
-        return temperature
+        return jnp.asarray(temperature, float)
     if not 0 <= temperature < np.inf:
         raise InputError(f"temperature must be 0 or more, not {temperature}.")
     return float(temperature) or None
 
 
-def _soft_backup(
+class _Rules(NamedTuple):
+    """Of a model in which not every action is allowed."""
+
+    allowed: Array  # [A, S]
+    allowed_in: Array  # [A, X]
+    observed: Array  # [S]
+
+    def with_floors(self, tables: Tables, old: jax.Array, new: "Sweep") -> "Sweep":
+        """The `new` vectors and one more for each action, so that the best is always allowed.
+
+        A floor is an action's reward followed by the least that the `old` vectors give any belief
+        inside an observed state. Where an action that it uses is not allowed, a vector is set to
+        its floor, which the penalty puts below the floor of every action that is.
+        """
+        worst = jax.ops.segment_min(old.T, self.observed, self.allowed_in.shape[1])  # [X, K]
+        floors = tables.reward + tables.discount * worst.max(axis=1).min()
+        mixture = new.choices.mixture
+        if mixture is None:
+            is_lawful = self.allowed[new.actions]
+        else:
+            is_lawful = ~(mixture.used[..., None] & ~self.allowed).any(axis=1)
+        vectors = jnp.where(is_lawful, new.vectors, floors[new.actions])
+        return new._replace(
+            vectors=jnp.concatenate([vectors, floors]),
+            actions=jnp.concatenate([new.actions, jnp.arange(len(floors), dtype=jnp.int32)]),
+        )
+
+
+class Points(NamedTuple):
+    """Where and how to back up."""
+
+    beliefs: Array  # [B, S]
+    temperature: Any  # None for the hard backup
+    rules: _Rules | None
+
+    @classmethod
+    def of(cls, model: Model, beliefs: Any, temperature: Any) -> "Points":
+        beliefs = checks.beliefs(beliefs, model.states)
+        if beliefs.size == 0:
+            raise InputError("there must be at least one belief.")
+        parts: Any = model.allowed, model.structure.allowed_in, model.observed
+        rules = None if model.allowed is None else _Rules(*parts)
+        return cls(beliefs.reshape(-1, model.num_states), softness(temperature), rules)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the vectors that a sweep gives."""
+        count, states = self.beliefs.shape
+        return count + (0 if self.rules is None else len(self.rules.allowed)), states
+
+    def values(self, vectors: jax.Array) -> jax.Array:
+        """[B] each belief's value under its own vector."""
+        return contract("bs,bs->b", self.beliefs, vectors[: len(self.beliefs)])
+
+
+class Choices(NamedTuple):
+    """What a sweep decided. With these held, it is a contraction."""
+
+    actions: jax.Array  # [B] the best
+    links: jax.Array  # [B, Z] after it; with a temperature, [B, A, Z]
+    mixture: Mixture | None  # with a temperature
+
+
+class Sweep(NamedTuple):
+    vectors: jax.Array  # [K, S]
+    actions: jax.Array  # [K]
+    choices: Choices
+    candidates: jax.Array | None  # [B, A, S] with a temperature: the vector of each action
+
+
+def sweep(
     tables: Tables,
+    points: Points,
     vectors: jax.Array,
-    beliefs: jax.Array,
-    temperature: jax.Array,
-    offered: jax.Array | None,
+    held: Choices | None = None,
+    remix: Any = False,
+) -> Sweep:
+    """One backup at every belief, or a repeat of `held` choices: with `remix`, of their links."""
+    allowed = None if points.rules is None else points.rules.allowed
+
+    def hard(beliefs: jax.Array, held: Choices | None) -> Sweep:
+        if held is None:
+            chosen = select(
+                tables, vectors, len(vectors), beliefs, lawful_actions(allowed, beliefs)
+            )
+            held = Choices(*_remembered(chosen), None)
+        return Sweep(assemble(tables, vectors, held.actions, held.links), held.actions, held, None)
+
+    def soft(beliefs: jax.Array, held: Any) -> Sweep:
+        every = jnp.broadcast_to(jnp.arange(len(tables.reward)), (len(beliefs), len(tables.reward)))
+        if held is None:
+            links = select_links(tables, vectors, len(vectors), tables.push_all(beliefs), every)
+            links, offered = _remembered(links), lawful_actions(allowed, beliefs)
+        else:
+            links, offered = held.links, held.mixture.used
+        candidates = assemble(tables, vectors, every, links)  # [B, A, S]
+        q_values = contract("bs,bas->ba", beliefs, candidates)
+        mixture = soften(q_values, points.temperature, offered)
+        actions = best_offered(q_values, offered) if held is None else held.actions
+        if held is not None:
+            mixture = mixture._replace(logs=jnp.where(remix, mixture.logs, held.mixture.logs))
+        bonus = -points.temperature * mixture.logs[..., None]
+        mixed = contract("ba,bas->bs", mixture.chances, candidates + bonus)
+        return Sweep(mixed, actions, Choices(actions, links, mixture), candidates)
+
+    back_up = hard if points.temperature is None else soft
+    new = _in_tiles(back_up, largest_tile(tables.likelihood.shape), points.beliefs, held)
+    return new if points.rules is None else points.rules.with_floors(tables, vectors, new)
+
+
+def _remembered(choices: Any) -> Any:
+    return jax.tree.map(lambda indices: checkpoint_name(indices, "choices"), choices)
+
+
+def _in_tiles(function: Callable, most: int, *inputs: Any) -> Any:
+    """`function` on at most `most` rows of its inputs at a time."""
+    count = len(inputs[0])
+    tiles = -(-count // most)
+    size = -(-count // tiles)
+
+    def split(rows: jax.Array) -> jax.Array:
+        padding = [(0, tiles * size - count)] + [(0, 0)] * (rows.ndim - 1)
+        return jnp.pad(rows, padding, mode="edge").reshape(tiles, size, *rows.shape[1:])
+
+    # Rematerialised, or a gradient would keep every tile's [B, Z, S] intermediates. The choices
+    # are small and take most of the time, so they are kept.
+    keep = jax.checkpoint_policies.save_only_these_names("choices")
+    function = jax.checkpoint(function, policy=keep, prevent_cse=False)
+    if tiles == 1:
+        return function(*inputs)
+    outputs = jax.lax.map(lambda tile: function(*tile), jax.tree.map(split, inputs))
+    return jax.tree.map(lambda rows: rows.reshape(-1, *rows.shape[2:])[:count], outputs)
+
+
+def pessimistic_vectors(tables: Tables, points: Points) -> jax.Array:
+    """Where iteration starts: the worth of a reward that some policy gets at every step."""
+    sure = tables.reward.min(axis=1).max()
+    if points.rules is not None:
+        sure = jnp.maximum(sure, tables.reward.min(where=points.rules.allowed, initial=jnp.inf))
+    return jnp.full(points.shape, sure / (1 - tables.discount))
+
+
+def sweeps(
+    tables: Tables, points: Points, vectors: jax.Array, count: int
 ) -> tuple[jax.Array, jax.Array]:
-    every_action = jnp.broadcast_to(
-        jnp.arange(len(tables.reward)), (len(beliefs), len(tables.reward))
-    )
-    links = select_links(tables, vectors, len(vectors), tables.push_all(beliefs), every_action)
-    candidates = assemble(tables, vectors, every_action, links)  # [B, A, S]
-    q_values = contract("bs,bas->ba", beliefs, candidates)
-    actions = best_offered(q_values, offered)
-    logs = jax.nn.log_softmax(q_values / jnp.where(temperature > 0, temperature, 1), where=offered)
-    chances = jnp.where(temperature > 0, jnp.exp(logs), every_action == actions[:, None])
-    logs = logs if offered is None else jnp.where(offered, logs, 0)
-    return contract("ba,bas->bs", chances, candidates - temperature * logs[..., None]), actions
+    """The vectors and actions after `count` sweeps, from vectors of `points.shape`."""
+    first = vectors, jnp.zeros(len(vectors), jnp.int32)
+    return jax.lax.fori_loop(0, count, lambda _, last: sweep(tables, points, last[0])[:2], first)
 
 
 @jax.jit
-def _sweep(
-    tables: Tables,
-    rules: _Rules | None,
-    vectors: jax.Array,
-    beliefs: jax.Array,
-    temperature: jax.Array | None,
-) -> tuple[jax.Array, jax.Array]:
-    def back_up(tile: jax.Array) -> tuple[jax.Array, jax.Array]:
-        offered = None if rules is None else rules.offered(tile)
-        if temperature is not None:
-            return _soft_backup(tables, vectors, tile, temperature, offered)
-        actions, links = select(tables, vectors, len(vectors), tile, offered)
-        return assemble(tables, vectors, actions, links), actions
-
-    count, states = beliefs.shape
-    tiles = -(-count // largest_tile(tables.likelihood.shape))
-    size = -(-count // tiles)
-    padded = jnp.pad(beliefs, ((0, tiles * size - count), (0, 0)), mode="edge")
-    # Rematerialised, or a gradient would keep every tile's [B, Z, S] intermediates.
-    new, actions = jax.lax.map(jax.checkpoint(back_up), padded.reshape(tiles, size, states))
-    new, actions = new.reshape(-1, states)[:count], actions.ravel()[:count]
-    return (new, actions) if rules is None else rules.with_floors(tables, vectors, new, actions)
+def _backup(tables: Tables, points: Points, vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return sweep(tables, points, vectors)[:2]
 
 
-@jax.jit(static_argnums=4)
-def _iterate(
-    tables: Tables,
-    rules: _Rules | None,
-    beliefs: jax.Array,
-    temperature: jax.Array | None,
-    iterations: int,
-) -> tuple[jax.Array, jax.Array]:
-    count, states = beliefs.shape
-    sure = tables.reward.min(axis=1).max()  # a reward that some policy gets at every step
-    if rules is not None:
-        count += len(tables.reward)
-        sure = jnp.maximum(sure, tables.reward.min(where=rules.allowed, initial=jnp.inf))
-    first = jnp.full((count, states), sure / (1 - tables.discount)), jnp.zeros(count, jnp.int32)
-    return jax.lax.fori_loop(
-        0, iterations, lambda _, last: _sweep(tables, rules, last[0], beliefs, temperature), first
-    )
+@jax.jit(static_argnums=2)
+def _pbvi(tables: Tables, points: Points, iterations: int) -> tuple[jax.Array, jax.Array]:
+    return sweeps(tables, points, pessimistic_vectors(tables, points), iterations)

@@ -1,0 +1,20 @@
+"""Differentiable planning and model fitting. jit, vmap and grad go through; nothing is a bound."""
+
+from jaxpomdp.learning.fitting import Fit, fit
+from jaxpomdp.learning.parameters import unconstrain
+from jaxpomdp.learning.plans import Plan, StateValues
+from jaxpomdp.learning.point_based import pbvi
+from jaxpomdp.learning.stacking import stack
+from jaxpomdp.learning.state_based import qmdp, value_iteration
+
+__all__ = [
+    "Fit",
+    "Plan",
+    "StateValues",
+    "fit",
+    "pbvi",
+    "qmdp",
+    "stack",
+    "unconstrain",
+    "value_iteration",
+]

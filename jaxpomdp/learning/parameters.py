@@ -1,0 +1,167 @@
+"""The parts of a model that are to be learned, and unconstrained parameters for them."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpomdp.arrays import Array, is_traced
+from jaxpomdp.errors import InputError
+from jaxpomdp.filtering import best_precision
+from jaxpomdp.logs import require_unstacked
+from jaxpomdp.model import Model, Names, checks
+from jaxpomdp.model.entry import stacked_transition
+from jaxpomdp.model.sparse import Pattern, SparseTransition
+from jaxpomdp.model.structure import subset
+
+DISTRIBUTIONS = "transition", "observation", "start"
+
+
+def unconstrain(model: Model, parts: Any) -> tuple[dict[str, jax.Array], Callable[[Any], Model]]:
+    """Parameters that may take any real values, and the function from them back to a model.
+
+    Args:
+        parts: one or more of "transition", "observation", "start", "reward" (or "cost"),
+            "terminal_value" and "discount". A dictionary narrows each to some of its entries: by
+            True for all, by names or indices along its first axis, or by a mask like the table.
+
+    Probabilities and the discount become logits. A probability of 0 stays exactly 0, and the
+    chosen entries of a row share what they had between them.
+    """
+    chosen = chosen_parts(model, parts)
+
+    def build(parameters: Any) -> Model:
+        if not isinstance(parameters, Mapping) or parameters.keys() != chosen.keys():
+            raise InputError(f"the parameters must be a dictionary of {', '.join(chosen)}.")
+        given = {name: checks.as_array(name, parameters[name]) for name in chosen}
+        for name, part in chosen.items():
+            checks.require_shape(name, given[name].shape, part.free.shape, "as unconstrain gave")
+        with best_precision(chosen, given):
+            return with_tables(model, chosen, _tables(chosen, given))
+
+    dtype = jnp.result_type(float)
+    with best_precision(chosen):
+        return _parameters(chosen, dtype), build
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    table: Array  # as the model has it; [N] entries, if there is a pattern
+    free: Array  # bools like `table`
+    pattern: Pattern | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def filled(self, values: jax.Array) -> jax.Array:
+        return jnp.where(self.free, values, self.table)
+
+    def shared_out(self, weights: jax.Array) -> jax.Array:
+        """The table whose free entries are in proportion to `weights`, in rows that have any."""
+        weights = jnp.where(self.free, weights, 0)
+        totals = self._by_row(weights, jnp.sum, jax.ops.segment_sum)
+        mass = self._by_row(jnp.where(self.free, self.table, 0), jnp.sum, jax.ops.segment_sum)
+        shares = weights / jnp.where(totals == 0, 1, totals)
+        return jnp.where(self.free & (totals != 0), mass * shares, self.table)
+
+    def softmax(self, logits: jax.Array) -> jax.Array:
+        scores = jax.lax.stop_gradient(jnp.where(self.free, logits, -jnp.inf))
+        top = self._by_row(scores, jnp.max, jax.ops.segment_max)
+        return self.shared_out(jnp.exp(jnp.where(self.free, logits - top, 0)))
+
+    def _by_row(self, entries: jax.Array, dense: Callable, sparse: Callable) -> jax.Array:
+        """A reduction of each row, at each of its entries."""
+        if self.pattern is None:
+            return dense(entries, axis=-1, keepdims=True)
+        places = _places(self.pattern)
+        return sparse(entries, places.row, places.shape[0], indices_are_sorted=True)[places.row]
+
+
+def chosen_parts(model: Model, parts: Any) -> dict[str, Part]:
+    """From `unconstrain`'s argument."""
+    require_unstacked(model)
+    if not isinstance(parts, Mapping):
+        listed = parts if isinstance(parts, Iterable) and not isinstance(parts, str) else [parts]
+        parts = dict.fromkeys(map(str, listed), True)
+    known = *DISTRIBUTIONS, model.objective, "terminal_value", "discount"
+    for name in [name for name in parts or [None] if name not in known][:1]:
+        raise InputError(f"cannot learn {name!r}; this model's parts are {', '.join(known)}.")
+    return {name: _part(model, name, which) for name, which in parts.items()}
+
+
+def with_tables(model: Model, parts: dict[str, Part], tables: dict[str, jax.Array]) -> Model:
+    fields: dict[str, Any] = dict(tables)
+    if "transition" in parts and (pattern := parts["transition"].pattern) is not None:
+        fields["transition"] = SparseTransition(tables["transition"], pattern)
+    return model.replace(**fields)
+
+
+def _part(model: Model, name: str, which: Any) -> Part:
+    if name in ("transition", "observation", model.objective):
+        model.require_one_stage()
+    table = getattr(model, name)
+    if table is None:
+        raise InputError(f"the model has no {name}; set a first one with model.replace.")
+    if name == "discount" and not is_traced(table) and not 0 < table < 1:
+        raise InputError(f"discount {table:g} has no finite logit; start between 0 and 1.")
+    if name == "transition" and model.observed is not None and not is_traced(table):
+        # Under a trace only a pattern can tell which observed states may follow each other.
+        is_sparse = isinstance(table, SparseTransition)
+        table = table if is_sparse else SparseTransition.of(stacked_transition(table))
+    if isinstance(table, SparseTransition):
+        places = _places(table.pattern)
+        mask = _mask(name, which, table.shape, model.actions)
+        free = mask[*np.divmod(places.row, model.num_states), places.col]
+        return Part(table.weights, free & (table.weights > 0), table.pattern)
+    table = table if is_traced(table) else np.asarray(table)
+    free = _mask(name, which, table.shape, model.actions if table.ndim > 1 else model.states)
+    if name == model.objective and (idle := model.structure.idle(model.num_actions)) is not None:
+        free = free & ~idle
+    return Part(table, free & (table > 0) if name in DISTRIBUTIONS else free)
+
+
+def _places(pattern: Pattern) -> Any:
+    return pattern.matrix(np.ones(len(pattern))).tocoo()
+
+
+def _mask(name: str, which: Any, shape: tuple[int, ...], first_axis: Names) -> np.ndarray:
+    if is_traced(which):
+        raise InputError(f"the choice of entries of {name} is fixed; it cannot be traced.")
+    if isinstance(which, bool):
+        return np.broadcast_to(which, shape)
+    if not shape:
+        raise InputError(f"{name} is one number; choose it with True.")
+    if np.ndim(which) < 2:
+        mask = subset(name, which, first_axis).reshape(-1, *[1] * (len(shape) - 1))
+    else:
+        mask = np.asarray(which)
+    fits = mask.ndim == len(shape) and all(
+        n in (1, m) for n, m in zip(mask.shape, shape, strict=True)
+    )
+    if mask.dtype != bool or not fits:
+        raise InputError(
+            f"a mask for {name} must be bools of shape {shape}, with 1 for any axis that is taken "
+            f"whole, not {mask.dtype} of shape {mask.shape}."
+        )
+    return np.broadcast_to(mask, shape)
+
+
+@jax.jit(static_argnums=1)
+def _parameters(parts: dict[str, Part], dtype: np.dtype) -> dict[str, jax.Array]:
+    def of(name: str, part: Part) -> jax.Array:
+        if name in DISTRIBUTIONS:
+            return jnp.log(jnp.where(part.free, part.table, 1))
+        return jnp.log(part.table) - jnp.log1p(-part.table) if name == "discount" else part.table
+
+    return {name: of(name, part).astype(dtype) for name, part in parts.items()}
+
+
+@jax.jit
+def _tables(parts: dict[str, Part], parameters: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    def of(name: str, given: jax.Array) -> jax.Array:
+        if name in DISTRIBUTIONS:
+            return parts[name].softmax(given)
+        return parts[name].filled(jax.nn.sigmoid(given) if name == "discount" else given)
+
+    return {name: of(name, given) for name, given in parameters.items()}

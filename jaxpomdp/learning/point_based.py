@@ -1,0 +1,189 @@
+"""Soft point-based value iteration: unrolled, to a horizon, or to a fixed point."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxpomdp.backups import best_values, best_vectors
+from jaxpomdp.implicit import differentiable_if, fixed_point
+from jaxpomdp.learning.plans import Plan, Report, warn_if_unfinished
+from jaxpomdp.learning.settings import Settings
+from jaxpomdp.model import Model, Tables
+from jaxpomdp.solvers.pure import Choices, Points, pessimistic_vectors, sweep, sweeps
+from jaxpomdp.timetable import Timetable
+
+_ROUND = 12  # sweeps whose choices are held together; cycles of 2, 3, 4 or 6 close exactly
+
+
+def pbvi(
+    model: Model,
+    beliefs: Any,
+    *,
+    temperature: Any = 0.0,
+    unroll: int | None = None,
+    guess: Any = None,
+    tolerance: Any = 0.0,
+    max_iterations: int = 10_000,
+) -> Plan:
+    """The plan from soft backups at [B, S] beliefs. The settings are `value_iteration`'s.
+
+    `guess` may also be `AlphaVectors`, such as a solution's policy, or [K, S] values.
+
+    Backups on fixed beliefs need not converge: they can go round in a cycle. The plan then has
+    `cycled` set in place of `converged`. Its values and derivatives are those of the controller
+    that repeats the last backups' choices for ever, and `residual` is how far that is from a
+    fixed point. More beliefs make it smaller.
+    """
+    settings = Settings.of(model, unroll, guess, tolerance, max_iterations)
+    points, timetable = Points.of(model, beliefs, temperature), Timetable.of(model, Model.tables)
+    if model.horizon is not None:
+        q_vectors, vectors, report = _backwards(
+            timetable, points, model.final_reward, model.horizon
+        )
+    elif unroll is not None:
+        q_vectors, vectors, report = _unrolled(timetable.kinds[0], points, settings, unroll)
+    else:
+        q_vectors, vectors, report = _implicit(timetable.kinds[0], points, settings)
+        warn_if_unfinished(report)
+    return Plan(
+        q_vectors=q_vectors,
+        vectors=vectors,
+        temperature=points.temperature,
+        allowed=model.allowed,
+        horizon=model.horizon,
+        objective=model.objective,
+        **vars(report),
+    )
+
+
+def _with_q_vectors(tables: Tables, points: Points, vectors: jax.Array) -> tuple[jax.Array, Any]:
+    """A sweep's [K, S] vectors and its [B, A, S] Q-vectors, which only the soft backup makes."""
+    if points.temperature is None:
+        points = points._replace(temperature=jnp.zeros(()))
+    new = sweep(tables, points, vectors)
+    return new.vectors, new.candidates
+
+
+def _first(tables: Tables, points: Points, guess: Any) -> jax.Array:
+    """Vectors of the shape that sweeps give: the guess's best at each belief, if it has another."""
+    if guess is None:
+        return pessimistic_vectors(tables, points)
+    if len(guess) <= points.shape[0]:
+        return jnp.resize(guess, points.shape).astype(float)
+    best = best_vectors(points.beliefs, guess, len(guess))
+    return guess[jnp.resize(best, points.shape[0])].astype(float)
+
+
+def _residual(points: Points, old: jax.Array, new: jax.Array) -> jax.Array:
+    before = best_values(points.beliefs, old, len(old))
+    return jax.lax.stop_gradient(jnp.abs(best_values(points.beliefs, new, len(new)) - before).max())
+
+
+@jax.jit(static_argnums=3)
+def _backwards(
+    timetable: Timetable, points: Points, final: jax.Array, horizon: int
+) -> tuple[jax.Array, jax.Array, Report]:
+    def step(vectors: jax.Array, now: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return timetable.apply(_with_q_vectors, now, points, vectors)
+
+    last = jnp.broadcast_to(final.astype(float), points.shape)
+    vectors, q_vectors = jax.lax.scan(step, last, jnp.arange(horizon), reverse=True)
+    return q_vectors, vectors, Report.of_horizon(horizon, vectors)
+
+
+@jax.jit(static_argnums=3)
+def _unrolled(
+    tables: Tables, points: Points, settings: Settings, count: int
+) -> tuple[jax.Array, jax.Array, Report]:
+    last = sweeps(tables, points, _first(tables, points, settings.guess), count - 1)[0]
+    vectors, q_vectors = _with_q_vectors(tables, points, last)
+    residual = _residual(points, last, vectors)
+    report = Report(
+        converged=residual <= settings.threshold(points.values(vectors)),
+        cycled=jnp.bool(False),
+        residual=residual,
+        iterations=jnp.int32(count),
+    )
+    return q_vectors, vectors, report
+
+
+class _Search(NamedTuple):
+    vectors: jax.Array  # [K, S]
+    choices: Choices  # of each sweep of the last round
+    is_settled: jax.Array  # the values at the beliefs all change alike
+    has_ended: jax.Array  # so do the vectors, or the values have stopped settling
+    peak: jax.Array  # the spread of the values' changes, at its highest
+    record: jax.Array  # the same when it last halved, since the peak
+    since_record: jax.Array  # sweeps
+    iterations: jax.Array
+
+
+def _search(tables: Tables, points: Points, settings: Settings) -> _Search:
+    """Rounds of sweeps, until everything changes alike: adding a constant alters no choice."""
+
+    def step(vectors: jax.Array, _: None) -> tuple[jax.Array, tuple]:
+        new = sweep(tables, points, vectors)
+        change = new.vectors - vectors
+        return new.vectors, (new.choices, jnp.ptp(points.values(change)), jnp.ptp(change))
+
+    def advance(search: _Search) -> _Search:
+        vectors, (choices, *spreads) = jax.lax.scan(step, search.vectors, length=_ROUND)
+        spread, everywhere = (each.max() for each in spreads)
+        is_settled = spread <= settings.threshold(points.values(vectors))
+        is_peak = spread > 2 * search.peak
+        is_record = is_peak | (spread < search.record / 2)
+        since_record = jnp.where(is_record, 0, search.since_record + _ROUND)
+        # In that time a contraction would have halved the spread more than twice.
+        is_stuck = since_record >= jnp.maximum(4 * _ROUND, 2 / (1 - tables.discount))
+        return _Search(
+            vectors,
+            choices,
+            is_settled,
+            is_stuck | (is_settled & (everywhere <= settings.threshold(vectors))),
+            jnp.where(is_peak, spread, search.peak),
+            jnp.where(is_record, spread, search.record),
+            since_record,
+            search.iterations + _ROUND,
+        )
+
+    vectors = _first(tables, points, settings.guess)
+    shapes = jax.eval_shape(lambda: step(vectors, None)[1][0])
+    choices = jax.tree.map(lambda part: jnp.zeros((_ROUND, *part.shape), part.dtype), shapes)
+    no, nothing, zero = jnp.bool(False), jnp.zeros(()), jnp.int32(0)
+    return jax.lax.while_loop(
+        lambda search: ~search.has_ended & (search.iterations < settings.max_iterations),
+        advance,
+        _Search(vectors, choices, no, no, nothing, nothing, zero, zero),
+    )
+
+
+@jax.jit
+def _implicit(
+    tables: Tables, points: Points, settings: Settings
+) -> tuple[jax.Array, jax.Array, Report]:
+    """Search for the choices, which is discrete; hold them, which leaves an equation to solve."""
+    search = _search(*jax.lax.stop_gradient((tables, points, settings)))
+
+    def repeat(vectors: jax.Array, held: Choices) -> tuple[jax.Array, None]:
+        # Where the search settled, its mixtures are stable and may follow the values.
+        return sweep(tables, points, vectors, held, remix=search.is_settled).vectors, None
+
+    held = fixed_point(
+        lambda vectors: jax.lax.scan(repeat, vectors, search.choices)[0],
+        search.vectors,
+        tolerance=settings.tolerance,
+        max_iterations=settings.max_iterations // _ROUND + 1,
+    )
+    is_solved = held.converged & search.has_ended
+    last = differentiable_if(is_solved, held.value)
+    vectors, q_vectors = _with_q_vectors(tables, points, last)
+    residual = _residual(points, last, vectors)
+    is_fixed = search.is_settled & (residual <= 2 * settings.threshold(points.values(vectors)))
+    report = Report(
+        converged=is_solved & is_fixed,
+        cycled=is_solved & ~is_fixed,
+        residual=residual,
+        iterations=search.iterations,
+    )
+    return q_vectors, vectors, report
