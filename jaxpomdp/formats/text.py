@@ -3,12 +3,16 @@
 import contextlib
 import functools
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
 
 from jaxpomdp.errors import file_error
 
 MAX_BYTES = 1 << 30  # after decompression
+# Begins the file of a cost model, since SARSOP maximises whatever the file says.
+NEGATED_COSTS = "The rewards are negated costs."
+_SAYS_NEGATED_COSTS = re.compile(r"[\s#]*" + r"\s+".join(NEGATED_COSTS[:-1].split()), re.IGNORECASE)
 _GZIP_MAGIC = b"\x1f\x8b"
 _READ_BYTES = 1 << 22
 _QUOTED_LENGTH = 60
@@ -21,6 +25,11 @@ def shortened(text: str) -> str:
 def quoted(text: str) -> str:
     """A user's text for a message: short, with control characters escaped."""
     return repr(shortened(text))
+
+
+def says_negated_costs(text: str) -> bool:
+    """For a .pomdp file, or the description in a POMDPX file."""
+    return bool(_SAYS_NEGATED_COSTS.match(text))
 
 
 def read_bytes(path: str) -> bytes:

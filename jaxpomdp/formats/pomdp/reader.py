@@ -15,6 +15,7 @@ from jaxpomdp.formats.pomdp.probabilities import ProbabilityRows
 from jaxpomdp.formats.pomdp.rewards import expected_rewards
 from jaxpomdp.formats.pomdp.statements import Statements, split_statements
 from jaxpomdp.formats.pomdp.tokens import Tokens
+from jaxpomdp.formats.text import says_negated_costs
 from jaxpomdp.model import Model, checks, pomdp
 from jaxpomdp.model.limits import check_entries
 
@@ -28,6 +29,8 @@ def read_pomdp(
     statements = split_statements(tokens)
     preamble = read_preamble(tokens, statements)
     tables = _tables(tokens, statements, preamble)
+    if preamble.objective == "reward" and says_negated_costs(text):
+        tables["cost"] = -tables.pop("reward")
     with tokens.blaming(None):
         model = pomdp(
             **tables,

@@ -21,7 +21,10 @@ def expected_rewards(
         block = transition[batch].tocoo()
         action, state = np.divmod(block.row.astype(np.int64) + batch.start, table.shape[1])
         rewards = on_moves.at(np.stack([action, state, block.col]))
-        mean[batch] = np.bincount(block.row, block.data * rewards, block.shape[0])
+        # One reward for a whole row is kept to the bit, though the row may miss 1 by rounding.
+        firsts = rewards[transition.indptr[:-1][batch] - transition.indptr[batch.start]]
+        varies = np.bincount(block.row, rewards != firsts[block.row]) > 0
+        mean[batch] = np.where(varies, np.bincount(block.row, block.data * rewards), firsts)
     return mean.reshape(table.shape[:2])
 
 

@@ -14,6 +14,10 @@ from jaxpomdp.model.checks import MAX_MAGNITUDE
 
 _OPENS_WITH_TAG = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*<")  # past any byte-order mark
 _LEADING_SPACE = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]+(?=<)")
+_ENDS_EARLY = [
+    expat.errors.codes[fault]
+    for fault in (expat.errors.XML_ERROR_NO_ELEMENTS, expat.errors.XML_ERROR_UNCLOSED_TOKEN)
+]
 _UNDOCUMENTED = ("TerminalStateRewardVar", "TerminalStateRewardFunction")
 
 
@@ -58,7 +62,8 @@ class Document:
             raise
         except expat.ExpatError as error:
             fault = f"{expat.ErrorString(error.code)}, at column {error.offset + 1}"
-            raise refuse(f"the XML cannot be read: {fault}.") from None
+            hint = "; the file is truncated" if error.code in _ENDS_EARLY else ""
+            raise refuse(f"the XML cannot be read: {fault}{hint}.") from None
         except (LookupError, ValueError) as error:
             raise refuse(f"the declared encoding cannot be read ({error}); use UTF-8.") from None
 

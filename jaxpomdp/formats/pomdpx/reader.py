@@ -12,8 +12,9 @@ from jaxpomdp.formats.pomdpx.declarations import Role, Symbol, read_declarations
 from jaxpomdp.formats.pomdpx.document import Document
 from jaxpomdp.formats.pomdpx.functions import Function, in_stages
 from jaxpomdp.formats.pomdpx.rules import Cells, Rules
-from jaxpomdp.formats.text import quoted
+from jaxpomdp.formats.text import quoted, says_negated_costs
 from jaxpomdp.model import Model, checks
+from jaxpomdp.model.core import Objective, sign_of
 from jaxpomdp.model.factored.flatten import Outcomes, flatten, start_belief
 from jaxpomdp.model.factored.space import Points, Space
 from jaxpomdp.model.factored.steps import Choice, Step, normalise
@@ -41,7 +42,7 @@ def read_pomdpx(
 
     network = _Network(document)
     with document.blaming(root):
-        model = flatten(network, "reward", start=network.start(), discount=discount)
+        model = flatten(network, network.objective, start=network.start(), discount=discount)
     if discounted:
         with document.blaming(discount_source):
             model.require_discounted()
@@ -53,6 +54,8 @@ class _Network:
 
     def __init__(self, document: Document) -> None:
         self._document = document
+        has_costs = says_negated_costs(document.root.findtext("Description", ""))
+        self.objective: Objective = "cost" if has_costs else "reward"
         self._declarations = read_declarations(document)
         self.spaces = self._declarations.spaces
         self.grid = self.spaces.states.grid()
@@ -88,7 +91,7 @@ class _Network:
             else:
                 mean = outcomes.mean(functools.partial(_paid, rules), Role.OBSERVATION in roles)
                 total = total + mean.reshape(self.grid.flat.shape)
-        return total
+        return sign_of(self.objective) * total
 
     def _action(self, action: int) -> Cells:
         taken = {Role.ACTION: self.spaces.actions.at(action)}

@@ -1,0 +1,42 @@
+"""Which format a file's name asks for. The command line imports this, so it needs no NumPy."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from jaxpomdp.errors import file_error, require_type
+
+MODELS = (".pomdp", ".pomdpx")
+FOREIGN_POLICIES = (".alpha", ".pg", ".policy")
+POLICIES = (".npz", *FOREIGN_POLICIES)
+
+# pomdp-solve appends the epoch's number to the files that it saves along the way.
+_ENDING = re.compile(r"(?:(\.(?:alpha|pg|policy|pomdpx?))[0-9]*(?:\.gz)?|(\.\w+))\Z", re.IGNORECASE)
+
+
+def path_name(path: str | os.PathLike[str]) -> str:
+    require_type("path", path, str | os.PathLike, "a file's path")
+    return os.fsdecode(path)
+
+
+def extension(path: str) -> str:
+    """In lower case. That of a model or of another solver's policy may be followed by .gz."""
+    ending = _ENDING.search(path)
+    return (ending[1] or ending[2]).lower() if ending else ""
+
+
+def require_extension(path: str, choices: Sequence[str]) -> str:
+    if extension(path) not in choices:
+        listed = f"{', '.join(choices[:-1])} or {choices[-1]}"
+        raise file_error(path, f"the format follows the extension, which must be {listed}.")
+    return extension(path)
+
+
+def is_gzip_name(path: str) -> bool:
+    return path.lower().endswith(".gz")
+
+
+def alpha_beside(path: str) -> str:
+    """The .alpha file that goes with a .pg file."""
+    stem, ending = re.split(r"(?i)(?=\.pg[0-9]*(?:\.gz)?\Z)", path)
+    return stem + (".ALPHA" if ending.startswith(".PG") else ".alpha") + ending[len(".pg") :]

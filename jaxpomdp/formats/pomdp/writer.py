@@ -1,0 +1,63 @@
+"""From a model to the text of a .pomdp file, in the grammar that pomdp-solve and SARSOP accept."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxpomdp.formats.legal_names import legal_names
+from jaxpomdp.formats.pomdp.flat import flat_tables
+from jaxpomdp.formats.pomdp.statements import KEYWORDS, START_LISTS
+from jaxpomdp.formats.wildcards import Wildcards, as_column
+from jaxpomdp.formats.writing import field_words, joined, number_words
+from jaxpomdp.model import Model
+
+_RESERVED = {*KEYWORDS, *START_LISTS, "uniform", "identity", "reset", "reward", "cost"}
+_ILLEGAL = re.compile(r"[^A-Za-z0-9_-]+")
+
+
+def pomdp_text(model: Model, notes: list[str]) -> Iterator[str]:
+    """For a model with a discount and no horizon. Adds to `notes`, which head the file."""
+    flat = flat_tables(model, notes)
+    shape = flat.reward.shape
+    states = _names("state", flat.states, shape[1], notes)
+    actions = _names("action", model.actions.labels, shape[0], notes)
+    observations = _names("observation", flat.observations, flat.observation.shape[1], notes)
+
+    yield "".join(f"# {note}\n" for note in notes)
+    yield f"discount: {model.exact.discount + 0!r}\nvalues: reward\n"
+    for keyword, names in ("states", states), ("actions", actions), ("observations", observations):
+        listed = len(names) if isinstance(names, range) else " ".join(map(str, names))
+        yield f"{keyword}: {listed}\n"
+    yield f"start: {' '.join(number_words(flat.start).tolist())}\n"
+
+    action_words, state_words = field_words(actions, " : "), field_words(states, " : ")
+    for keyword, table, columns in (
+        ("T: ", flat.transition, states),
+        ("O: ", flat.observation, observations),
+        ("R: ", as_column(flat.reward), ["* : *"]),
+    ):
+        yield "\n"
+        heads, column_words = keyword + action_words, field_words(columns, " ")
+        for (action, state), column, numbers in Wildcards(table, shape).entries():
+            numbers = numbers if keyword == "R: " else np.minimum(numbers, 1)
+            words = heads[action], state_words[state], column_words[column]
+            yield joined([*words, number_words(numbers, "\n")])
+
+
+def _names(
+    kind: str, labels: Sequence[str] | None, count: int, notes: list[str]
+) -> Sequence[str | int]:
+    if labels is None:
+        return range(count)
+    return legal_names(kind, labels, functools.partial(_repaired, kind[0]), notes)
+
+
+def _repaired(initial: str, name: str) -> str:
+    letters = (c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    name = _ILLEGAL.sub("_", name if name.isascii() else "".join(letters))
+    if name in _RESERVED:
+        return f"{name}_"
+    return name if name[:1].isalpha() else initial + name

@@ -1,0 +1,292 @@
+"""Policies in pomdp-solve's and SARSOP's files."""
+
+import gzip
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from models import CORRIDOR, cases, observed_cases
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxpomdp as jp
+from jaxpomdp.formats.policies import lines
+from jaxpomdp.formats.policies.graphs import evaluated
+
+# For the tiger: listen, and then open the other door.
+ALPHA = "0\n-1.5 -1.5 \n\n1\n-100.25 10.0 \n\n2\n10.0 -100.25 \n\n"
+GRAPH = "0 0  2 1 \n1 1  0 0 \n2 2  0 0 \n"
+XML = """<?xml version="1.0" encoding="ISO-8859-1"?>
+<Policy version="0.1" type="value" model="tiger.pomdpx">
+<AlphaVector vectorLength="2" numObsValue="1" numVectors="3">
+<Vector action="0" obsValue="0">-1.5 -1.5 </Vector>
+<Vector action="1" obsValue="0">-100.25 1e+01 </Vector>
+<SparseVector action="2" obsValue="0"><Entry>1 -100.25</Entry><Entry>0 10</Entry></SparseVector>
+</AlphaVector> </Policy>
+"""
+PLANES = """# the older layout
+{ policyType => "MaxPlanesLowerBoundWithObservedState", numPlanes => 3, planes => [
+  { action => 0, observed state val => 0, numEntries => 2, entries => [0, -1.5, 1, -1.5] },
+  { action => 1, observed state val => 0, numEntries => 2, entries => [0, -100.25, 1, 10] },
+  { action => 2, observed state val => 0, numEntries => 2, entries => [1, -100.25, 0, 10] }
+] }
+"""
+SAMPLES = {"p.alpha": ALPHA, "p.pg": GRAPH, "p.policy": XML, "old.policy": PLANES}
+VECTORS = [[-1.5, -1.5], [-100.25, 10], [10, -100.25]]
+GRAPH_VALUE = (-1 + 0.95 * (0.85 * 10 - 0.15 * 100)) / (1 - 0.95**2)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("policies")
+
+
+@pytest.fixture
+def samples(tmp_path):
+    for name, text in SAMPLES.items():
+        (tmp_path / name).write_text(text)
+    return tmp_path
+
+
+@pytest.fixture(scope="module")
+def corridor():
+    """Observed states of unequal size, and an action that is not always allowed."""
+    model = jp.pomdp(**CORRIDOR)
+    return model, jp.solve(model)
+
+
+def random_graph(model, rng, count=5):
+    return jp.PolicyGraph(
+        rng.normal(size=(count, model.num_states)) * 10.0 ** rng.integers(-20, 20),
+        np.arange(count) % model.num_actions,
+        rng.integers(count, size=(count, model.num_signals)),
+        objective=model.objective,
+    )
+
+
+@given(cases(), st.sampled_from(["alpha", "pg", "policy", "npz", "PG.gz", "policy.gz"]))
+def test_a_policy_reads_back_to_the_bit(folder, case, kind):
+    model, _, rng = case
+    graph = random_graph(model, rng)
+    jp.export_policy(folder / f"p.{kind}", model, graph)
+    back = jp.import_policy(folder / f"p.{kind}", model)
+    assert_array_equal(back.vectors, graph.vectors)
+    assert_array_equal(back.actions, graph.actions)
+    assert back.objective == model.objective
+    assert isinstance(back, jp.PolicyGraph) == (kind in ("pg", "npz", "PG.gz"))
+    if isinstance(back, jp.PolicyGraph):
+        assert_array_equal(back.links, graph.links)
+
+
+@given(observed_cases())
+def test_vectors_are_cut_up_by_observed_state(folder, case):
+    model, _, rng = case
+    graph = random_graph(model, rng)
+    jp.export_policy(folder / "cut.policy", model, graph)
+    back = jp.import_policy(folder / "cut.policy", model)
+    for label in np.unique(model.observed):
+        inside = model.observed == label
+        belief = inside * rng.random(len(inside))
+        belief /= belief.sum()
+        values = graph.vectors @ belief
+        if model.allowed is not None:
+            values[~model.allowed[graph.actions, inside.argmax()]] = -np.inf
+        assert back.action(belief) == graph.actions[values.argmax()]
+        assert back.value(belief) == pytest.approx(model.sign * values.max(), abs=0, rel=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["alpha", "pg", "policy"])
+def test_a_policy_by_observed_state_earns_the_same_once_imported(tmp_path, corridor, kind):
+    model, solution = corridor
+    jp.export_policy(tmp_path / f"p.{kind}", model, solution.policy)
+    result = jp.simulate(0, model, jp.import_policy(tmp_path / f"p.{kind}", model), episodes=500)
+    assert result.mean == pytest.approx(solution.lower, abs=4 * result.stderr)
+
+
+def test_a_policy_fits_the_exported_model(tmp_path, corridor):
+    model, solution = corridor
+    jp.save_model(tmp_path / "m.pomdpx", model)
+    jp.export_policy(tmp_path / "p.policy", model, solution.policy)
+    padded = jp.load(tmp_path / "m.pomdpx")
+    assert padded.num_states == 6
+    policy = jp.import_policy(tmp_path / "p.policy", padded)
+    assert policy.value(padded.start) == pytest.approx(solution.lower)
+    # Written out over all states, each vector still wins only in its own observed state.
+    jp.export_policy(tmp_path / "p.alpha", padded, policy)
+    flat, certain = jp.import_policy(tmp_path / "p.alpha", padded), np.eye(6)
+    assert_array_equal(flat.action(certain), policy.action(certain))
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize(
+    "saved",
+    [
+        str.encode,
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.replace("\n", "\n\n").encode("utf-8-sig"),
+        lambda text: text.replace(" \n", "\n").replace("  ", "\t").rstrip().encode(),
+        lambda text: gzip.compress(text.encode()),
+    ],
+)
+def test_each_format_is_read_however_it_was_saved(samples, tiger, name, saved):
+    (samples / name).write_bytes(saved(SAMPLES[name]))
+    policy = jp.import_policy(samples / name, tiger)
+    assert_array_equal(policy.vectors, VECTORS)
+    assert_array_equal(policy.actions, [0, 1, 2])
+
+
+def test_imported_vectors_promise_nothing(samples, tiger):
+    with pytest.raises(jp.InputError, match="PolicyGraph"):
+        jp.verify(tiger, jp.import_policy(samples / "p.alpha", tiger))
+    graph = jp.import_policy(samples / "p.pg", tiger)
+    assert graph.value(tiger.start) == -1.5
+    assert jp.verify(tiger, graph) <= GRAPH_VALUE
+
+
+def test_a_graph_alone_is_evaluated(samples, tiger):
+    (samples / "p.alpha").unlink()
+    graph = jp.import_policy(samples / "p.pg", tiger)
+    assert GRAPH_VALUE - 1e-6 < jp.verify(tiger, graph) <= GRAPH_VALUE
+
+
+@pytest.mark.parametrize("mark", ["X", "-", "-2"])
+def test_an_impossible_observation_needs_no_successor(samples, tiger, mark):
+    observation = np.array(tiger.observation)
+    observation[1] = [1, 0]
+    (samples / "p.pg").write_text(GRAPH.replace("1 1  0 0", f"1 1  0 {mark}"))
+    graph = jp.import_policy(samples / "p.pg", tiger.replace(observation=observation))
+    assert_array_equal(graph.links, [[2, 1], [0, 1], [0, 0]])
+    with pytest.raises(
+        jp.InputError, match=r"pg:2: there is no successor for observation 'tiger-r"
+    ):
+        jp.import_policy(samples / "p.pg", tiger)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_file_cut_anywhere_inside_a_record_is_refused(samples, tiger, name):
+    text, refused = SAMPLES[name], 0
+    # An .alpha file has no count, so nothing shows a cut between vectors, or in its first one.
+    first = text.index(" \n") if name == "p.alpha" else 0
+    for length in range(first + 1, len(text.rstrip())):
+        if name == "p.alpha" and text[:length].rstrip("\n").endswith(("-1.5 -1.5 ", "10.0 ")):
+            continue
+        (samples / name).write_text(text[:length])
+        with pytest.raises(jp.InputError, match=r"truncated|empty"):
+            jp.import_policy(samples / name, tiger)
+        refused += 1
+    assert refused > 25
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("p.alpha", "-1.5 -1.5", "-1.5 -1.5 0", ":2: .* another model: a vector has 3 numbers"),
+        ("p.alpha", "2\n", "3\n", ":7: .* another model: it takes action 3"),
+        ("p.alpha", "1\n", "listen\n", ":4: expected an action's index, not 'listen'"),
+        ("p.alpha", "10.0", "nan", ":5: expected a finite number"),
+        ("p.alpha", "10.0", "10,0", ":5: .* not '10,0'"),
+        ("p.alpha", ALPHA, "\n", "empty"),
+        ("p.alpha", "\n", "\0", "binary"),
+        ("p.pg", "2 1 ", "2 3 ", ":1: the successor 3 is out of range 0 to 2"),
+        ("p.pg", "2 1 ", "2 1 1 ", ":1: .* another model: a node has 3 successors"),
+        ("p.pg", "2 1 ", "2 1.5 ", ":1: expected a successor"),
+        ("p.pg", "1 1 ", "4 1 ", ":2: expected node 1"),
+        ("p.pg", "1 1 ", "1 2 ", ":2: .* different runs"),
+        ("p.pg", "2 2  0 0 \n", "2 2 0 0\n3 0 0 0\n", "4 nodes, .* 3 vectors"),
+        ("p.policy", 'Length="2"', 'Length="3"', ":3: .* another model: it has 1 x 3"),
+        ("p.policy", 'numObsValue="1"', 'numObsValue="5"', ":3: .* another model: it has 5 x 2"),
+        ("p.policy", 'numVectors="3"', 'numVectors="4"', ":3: .* numVectors is 4"),
+        ("p.policy", 'action="1"', 'action="3"', ":5: .* another model: it takes action 3"),
+        ("p.policy", 'action="1"', "", ":5: .* action is missing"),
+        ("p.policy", '1" obsValue="0"', '1" obsValue="1"', ":5: .* obsValue 1 is out of range"),
+        ("p.policy", "-1.5 -1.5", "-1.5", ":4: .* 1 numbers, and vectorLength is 2"),
+        ("p.policy", "<Entry>1", "<Entry>2", ":6: .* an index below 2"),
+        ("p.policy", 'type="value"', 'type="graph"', ":2: .* is not 'value'"),
+        ("p.policy", "<Policy", "<!DOCTYPE Policy><Policy", ":2: a <!DOCTYPE>"),
+        ("p.policy", "Policy", "pomdpx", ":2: .* not a SARSOP policy"),
+        ("old.policy", "numPlanes => 3", "numPlanes => 2", "numPlanes is 2"),
+        ("old.policy", "2, entries => [0, -100.25, ", "1, entries => [", ":4: .* only some of"),
+    ],
+)
+def test_faults_are_named(samples, tiger, name, old, new, message):
+    (samples / name).write_text(SAMPLES[name].replace(old, new))
+    with pytest.raises(jp.InputError, match=message):
+        jp.import_policy(samples / name, tiger)
+
+
+def test_every_observed_state_needs_a_vector(tmp_path, corridor):
+    model, solution = corridor
+    path = tmp_path / "p.policy"
+    jp.export_policy(path, model, solution.policy)
+    path.write_text(path.read_text().replace('obsValue="2"', 'obsValue="1"'))
+    with pytest.raises(jp.InputError, match="no vector for obsValue 2"):
+        jp.import_policy(path, model)
+
+
+def test_our_own_file_is_known_under_any_name(tmp_path, tiger, solved_tiger):
+    for name in "tiger.policy", "tiger":
+        jp.save_policy(tmp_path / name, tiger, solved_tiger.policy)
+        assert_array_equal(
+            jp.import_policy(tmp_path / name, tiger).links, solved_tiger.policy.links
+        )
+
+
+def test_what_a_format_cannot_hold_is_refused(samples, tiger, monkeypatch):
+    vectors, brief = jp.import_policy(samples / "p.alpha", tiger), tiger.replace(horizon=2)
+    monkeypatch.setattr(lines, "MAX_NUMBERS", 5)
+    for name, model, policy, message in [
+        ("p.pg", tiger, vectors, "no links"),
+        ("p.txt", tiger, vectors, "must be .npz, .alpha, .pg or .policy"),
+        ("p.alpha", jp.load("maze"), vectors, "has shape"),
+        ("p.alpha", brief, jp.solve(brief).policy, "HorizonPolicy"),
+        ("p.pg", tiger, jp.Controller(np.zeros(1, int), np.zeros((1, 2), int)), "Controller"),
+        ("p.policy", tiger, vectors, "more than the limit"),
+        ("p.pg", tiger, jp.import_policy(samples / "p.pg", tiger), "more than the limit"),
+    ]:
+        with pytest.raises(jp.InputError, match=message):
+            jp.export_policy(samples / name, model, policy)
+    assert {path.name: path.read_text() for path in samples.iterdir()} == SAMPLES
+
+
+def test_the_public_policies(corpus, tiger):
+    folder = corpus.parent / "policies"
+    graph = jp.import_policy(folder / "pomdp-solve/tiger.95-converged.pg", tiger)
+    assert jp.verify(tiger, graph) == pytest.approx(19.371368, abs=1e-5)
+    for name in "Tiger", "mypolicy":
+        policy = jp.import_policy(folder / f"sarsop-tiger/{name}.policy", tiger)
+        assert_allclose(policy.value(tiger.start), 19.3711)
+    for name in "1d", "mini-hall2", "network", "paint95":
+        model = jp.load(folder / f"zmdp-alpha/{name}.pomdp")
+        jp.import_policy(folder / f"zmdp-alpha/{name}.alpha", model).check_fits(model)
+    with pytest.raises(jp.InputError, match="another model: it has 5 x 4"):
+        jp.import_policy(folder / "sarsop-momdp-nomodel/momdp_policy.policy", tiger)
+
+
+@given(observed_cases(discounts=(0.5,), allowed=(False,)))
+def test_a_graph_split_by_observed_state_earns_what_its_links_do(folder, case):
+    model, _, rng = case
+    graph = random_graph(model, rng)
+    exact, (count, states) = model.exact, graph.shape
+    steps = np.zeros((count, states, count, states))
+    for node, action in enumerate(graph.actions):
+        for signal, link in enumerate(graph.links[node]):
+            steps[node, :, link] += exact.moves[action].toarray() * exact.likelihood[action, signal]
+    system = np.eye(count * states) - model.discount * steps.reshape(count * states, -1)
+    true = np.linalg.solve(system, exact.reward[graph.actions].ravel()).reshape(count, states)
+    starts = model.start * (model.observed == np.unique(model.observed)[:, None])
+    value = model.sign * (starts @ true.T).max(axis=1).sum()
+
+    honest = jp.PolicyGraph(true, graph.actions, graph.links, objective=model.objective)
+    jp.export_policy(folder / "split.pg", model, honest)
+    back = jp.import_policy(folder / "split.pg", model)
+    assert jp.verify(model, back) == pytest.approx(value, abs=1e-9)
+    assert jp.verify(model, evaluated(model, back)) == pytest.approx(value, abs=1e-7)
+
+
+def test_a_graph_by_observed_state_keeps_its_nodes_and_its_guarantee(tmp_path, corridor):
+    model, solution = corridor
+    jp.export_policy(tmp_path / "p.pg", model, solution.policy)
+    back = jp.import_policy(tmp_path / "p.pg", model)
+    assert_array_equal(back.links, solution.policy.links)
+    assert jp.verify(model, back) >= solution.lower
