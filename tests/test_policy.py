@@ -110,7 +110,7 @@ def test_the_wrong_model_is_refused(saved, tiger, other, message):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("jaxpomdp_policy_version", lambda v: 3, "version 3; upgrade"),
+        ("jaxpomdp_policy_version", lambda v: 99, "version 99; upgrade"),
         ("links", lambda v: v + 100, "out of range"),
         ("links", lambda v: v - 1, "node -1 is out of range"),
         ("links", lambda v: v[1:], "links has shape"),
