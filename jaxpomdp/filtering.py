@@ -86,7 +86,8 @@ def best_precision(*inputs: Any) -> Iterator[None]:
     if is_traced(inputs):
         yield
     else:
-        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        # Not ensure_compile_time_eval, which would compile each constant of a kernel by itself.
+        with jax.core.eval_context(), jax.enable_x64(True):
             yield
 
 

@@ -123,7 +123,7 @@ def test_a_fit_is_a_maximum_that_leaves_a_symmetric_start(tiger, log):
     refitted = refitted_observation(as_dense(found.model), log.actions, log.observations)
     np.testing.assert_allclose(listen, refitted[0], atol=1e-4)
     _, totals = jp.filter(found.model, log.actions, log.observations)
-    assert found.log_likelihood == pytest.approx(np.sum(totals), abs=1e-2)
+    assert found.log_likelihood == pytest.approx(float(totals.sum()), abs=1e-2)
     cut_short = learning.fit(
         deaf, log.actions, log.observations, parts={"observation": "listen"}, max_iterations=2
     )

@@ -111,25 +111,38 @@ def _unrolled(
 class _Search(NamedTuple):
     vectors: jax.Array  # [K, S]
     choices: Choices  # of each sweep of the last round
-    is_settled: jax.Array  # the values at the beliefs all change alike
-    has_ended: jax.Array  # so do the vectors, or the values have stopped settling
-    peak: jax.Array  # the spread of the values' changes, at its highest
-    record: jax.Array  # the same when it last halved, since the peak
-    since_record: jax.Array  # sweeps
     iterations: jax.Array
+    is_settled: Any = False  # the values at the beliefs all change alike
+    has_ended: Any = False  # so do the vectors, or the values have stopped settling
+    peak: Any = 0.0  # the spread of the values' changes, at its highest
+    record: Any = 0.0  # the same when it last halved, since the peak
+    since_record: Any = 0  # sweeps
 
 
-def _search(tables: Tables, points: Points, settings: Settings) -> _Search:
+def _round(
+    tables: Tables, points: Points, vectors: jax.Array, held: Choices | None, remix: Any
+) -> tuple[jax.Array, Choices, jax.Array]:
+    """The vectors after a round; its choices; the spread of changes at beliefs, and anywhere."""
+
+    def spreads(change: jax.Array) -> jax.Array:
+        return jnp.array([jnp.ptp(points.values(change)), jnp.ptp(change)])
+
+    def step(old: jax.Array, held: Choices | None) -> tuple[jax.Array, tuple]:
+        new = sweep(tables, points, old, held, remix)
+        return new.vectors, (new.choices, spreads(new.vectors - old))
+
+    last, (choices, each) = jax.lax.scan(step, vectors, held, length=_ROUND)
+    return last, choices, each.max(axis=0) if held is None else spreads(last - vectors)
+
+
+def _settle(
+    tables: Tables, points: Points, settings: Settings, first: _Search, holds_links: bool
+) -> _Search:
     """Rounds of sweeps, until everything changes alike: adding a constant alters no choice."""
 
-    def step(vectors: jax.Array, _: None) -> tuple[jax.Array, tuple]:
-        new = sweep(tables, points, vectors)
-        change = new.vectors - vectors
-        return new.vectors, (new.choices, jnp.ptp(points.values(change)), jnp.ptp(change))
-
     def advance(search: _Search) -> _Search:
-        vectors, (choices, *spreads) = jax.lax.scan(step, search.vectors, length=_ROUND)
-        spread, everywhere = (each.max() for each in spreads)
+        held = first.choices if holds_links else None
+        vectors, choices, (spread, everywhere) = _round(tables, points, search.vectors, held, True)
         is_settled = spread <= settings.threshold(points.values(vectors))
         is_peak = spread > 2 * search.peak
         is_record = is_peak | (spread < search.record / 2)
@@ -139,23 +152,31 @@ def _search(tables: Tables, points: Points, settings: Settings) -> _Search:
         return _Search(
             vectors,
             choices,
+            search.iterations + _ROUND,
             is_settled,
             is_stuck | (is_settled & (everywhere <= settings.threshold(vectors))),
             jnp.where(is_peak, spread, search.peak),
             jnp.where(is_record, spread, search.record),
             since_record,
-            search.iterations + _ROUND,
         )
 
+    def goes_on(search: _Search) -> jax.Array:
+        return ~search.has_ended & (search.iterations < settings.max_iterations)
+
+    return jax.lax.while_loop(goes_on, advance, first)
+
+
+def _search(tables: Tables, points: Points, settings: Settings) -> tuple[_Search, jax.Array]:
+    """The choices to hold, and whether their mixtures are stable enough to follow the values."""
     vectors = _first(tables, points, settings.guess)
-    shapes = jax.eval_shape(lambda: step(vectors, None)[1][0])
+    shapes = jax.eval_shape(lambda: sweep(tables, points, vectors).choices)
     choices = jax.tree.map(lambda part: jnp.zeros((_ROUND, *part.shape), part.dtype), shapes)
-    no, nothing, zero = jnp.bool(False), jnp.zeros(()), jnp.int32(0)
-    return jax.lax.while_loop(
-        lambda search: ~search.has_ended & (search.iterations < settings.max_iterations),
-        advance,
-        _Search(vectors, choices, no, no, nothing, nothing, zero, zero),
-    )
+    free = _settle(tables, points, settings, _Search(vectors, choices, jnp.int32(0)), False)
+    if points.temperature is None:
+        return free, free.is_settled
+    again = _Search(*free[:4], has_ended=free.is_settled & free.has_ended)
+    linked = _settle(tables, points, settings, again, True)
+    return linked._replace(is_settled=free.is_settled), linked.is_settled
 
 
 @jax.jit
@@ -163,14 +184,9 @@ def _implicit(
     tables: Tables, points: Points, settings: Settings
 ) -> tuple[jax.Array, jax.Array, Report]:
     """Search for the choices, which is discrete; hold them, which leaves an equation to solve."""
-    search = _search(*jax.lax.stop_gradient((tables, points, settings)))
-
-    def repeat(vectors: jax.Array, held: Choices) -> tuple[jax.Array, None]:
-        # Where the search settled, its mixtures are stable and may follow the values.
-        return sweep(tables, points, vectors, held, remix=search.is_settled).vectors, None
-
+    search, remix = _search(*jax.lax.stop_gradient((tables, points, settings)))
     held = fixed_point(
-        lambda vectors: jax.lax.scan(repeat, vectors, search.choices)[0],
+        lambda vectors: _round(tables, points, vectors, search.choices, remix)[0],
         search.vectors,
         tolerance=settings.tolerance,
         max_iterations=settings.max_iterations // _ROUND + 1,
