@@ -48,7 +48,9 @@ def for_oracle(model, controller):
     )
     stages = [model.at(step) for step in range(model.horizon or 1)]
     signals = (stage.exact.likelihood.swapaxes(1, 2) for stage in stages)
-    return [as_dense(s)._replace(observation=o) for s, o in zip(stages, signals, strict=True)], machine
+    return [
+        as_dense(s)._replace(observation=o) for s, o in zip(stages, signals, strict=True)
+    ], machine
 
 
 def expected(model, controller):
@@ -58,7 +60,9 @@ def expected(model, controller):
         value, decisions = oracle.value(steps[0], machine), oracle.occupancy(steps[0], machine)
     else:
         value, decisions = oracle.finite_run(steps, machine, model.final_reward)
-    return model.sign * value, decisions * (1 if model.terminal is None else ~model.terminal[:, None])
+    return model.sign * value, decisions * (
+        1 if model.terminal is None else ~model.terminal[:, None]
+    )
 
 
 def observed_model(seed=0, storage="sparse", objective="cost"):
@@ -184,8 +188,13 @@ def test_occupancy_and_logits_have_derivatives_and_hessians():
         logits = Logits.random(jax.random.key(0), model, 2)
         direction, moved = along(logits, 1)
         flat = np.concatenate([part.ravel() for part in direction])
-        value, gradient = zip(*map(jax.jit(jax.value_and_grad(spread)), map(moved, (1e-6, -1e-6))), strict=True)
-        value, slopes = np.array(value), [jax.flatten_util.ravel_pytree(g)[0] @ flat for g in gradient]
+        value, gradient = zip(
+            *map(jax.jit(jax.value_and_grad(spread)), map(moved, (1e-6, -1e-6))), strict=True
+        )
+        value, slopes = (
+            np.array(value),
+            [jax.flatten_util.ravel_pytree(g)[0] @ flat for g in gradient],
+        )
         vector, unravel = jax.flatten_util.ravel_pytree(logits)
         hessian = np.array(jax.jit(jax.hessian(lambda x: spread(unravel(x))))(vector))
         slopes = np.array(slopes)

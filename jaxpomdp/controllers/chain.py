@@ -37,10 +37,13 @@ class Chain(NamedTuple):
 
     def pull(self, stage: Stage, values: jax.Array) -> jax.Array:
         """The mean of [S', K] values one step on, from each pair: [S, K]."""
-        if is_random(self.successors):
-            future = contract("atz,tn,kazn->atk", stage.likelihood, values, self.successors)
-        else:
+        if not is_random(self.successors):
             future = contract("atz,tkaz->atk", stage.likelihood, values[:, self.successors])
+        elif self.successors.shape[1] == 1:
+            linked = contract("tn,kzn->tzk", values, self.successors[:, 0])
+            future = contract("atz,tzk->atk", stage.likelihood, linked)
+        else:
+            future = contract("atz,tn,kazn->atk", stage.likelihood, values, self.successors)
         return self.scale * stage.moves.pull(future * self.actions.T[:, None])
 
     def push(self, stage: Stage, weights: jax.Array) -> jax.Array:

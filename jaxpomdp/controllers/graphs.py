@@ -60,4 +60,6 @@ def first_nodes(model: Model, policy: Graph) -> Array:
         scores = product("kxw,xw->xk", graph.vectors[:, states], cut(states))
         by_block = (scores - handicap).argmax(axis=1)
     names, observed = model.structure.require_observed()
-    return by_block[np.minimum(np.unique(observed).searchsorted(range(len(names))), len(states) - 1)]
+    return by_block[
+        np.minimum(np.unique(observed).searchsorted(range(len(names))), len(states) - 1)
+    ]

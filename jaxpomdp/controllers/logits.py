@@ -1,6 +1,6 @@
 """Unconstrained parameters of a controller, and controllers that keep no memory."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jaxpomdp.arrays import is_traced
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Model, require_model
 from jaxpomdp.policy.controller import Controller
+
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of the fields of `Logits`
 
 
 def memoryless(actions: Any, first: Any) -> Controller:
@@ -36,7 +38,7 @@ def _reactive(actions: Any) -> Controller:
 
 
 class Logits(NamedTuple):
-    """A pytree of free numbers, whose softmax is a controller. A memoryless one has only actions."""
+    """Free numbers, whose softmax is a controller. A memoryless one has only actions."""
 
     actions: jax.Array  # [K, A]
     successors: jax.Array | None = None  # [K, A or 1, Z', K]
@@ -44,10 +46,19 @@ class Logits(NamedTuple):
 
     @classmethod
     def random(
-        cls, key: jax.Array, model: Model, nodes: int | None = None, *, memoryless: bool = False
+        cls,
+        key: jax.Array,
+        model: Model,
+        nodes: int | None = None,
+        *,
+        memoryless: bool = False,
+        by_action: bool = True,
     ) -> "Logits":
-        """Standard normal logits, for `nodes` nodes or for a memoryless controller."""
-        shapes = logit_shapes(model, nodes, memoryless)
+        """Standard normal logits, for `nodes` nodes or for a memoryless controller.
+
+        Without `by_action`, the next node does not depend on the action, which is less work.
+        """
+        shapes = logit_shapes(model, nodes, memoryless, by_action)
         keys = jax.random.split(key, len(shapes))
         return cls(*map(jax.random.normal, keys, shapes))
 
@@ -56,13 +67,13 @@ class Logits(NamedTuple):
         return _reactive(chances.actions) if self.successors is None else Controller(*chances)
 
 
-def logit_shapes(model: Model, nodes: int | None, memoryless: bool) -> list[tuple[int, ...]]:
+def logit_shapes(model: Model, nodes: int | None, memoryless: bool, by_action: bool) -> Shapes:
     require_model(model)
     actions, signals = model.num_actions, model.num_signals
     if memoryless:
         if nodes is not None:
             raise InputError("a memoryless controller has a node for each signal; leave out nodes.")
-        return [(signals + 1, actions)]
+        return ((signals + 1, actions),)
     nodes = require_count("nodes", nodes)
     seen = () if model.observed_states is None else (len(model.observed_states),)
-    return [(nodes, actions), (nodes, actions, signals, nodes), (*seen, nodes)]
+    return (nodes, actions), (nodes, actions if by_action else 1, signals, nodes), (*seen, nodes)

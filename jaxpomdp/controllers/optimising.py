@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from jaxpomdp.controllers import kernels, starts
 from jaxpomdp.controllers.ascent import climb
 from jaxpomdp.controllers.equations import Limits
 from jaxpomdp.controllers.failures import not_converged, require_room
-from jaxpomdp.controllers.logits import Logits, logit_shapes
+from jaxpomdp.controllers.logits import Logits, Shapes, logit_shapes
 from jaxpomdp.controllers.values import evaluate, in_float64, limits_for, require_valued
 from jaxpomdp.controllers.world import World
 from jaxpomdp.errors import InputError, require_count
@@ -23,6 +24,7 @@ from jaxpomdp.model import Model
 from jaxpomdp.policy.controller import Controller
 
 _NODES = 8
+_BY_ACTION_UP_TO = 100_000  # products in one backup
 _MOST_RESTARTS, _FLOATS_FOR_RESTARTS = 32, 1 << 20  # by default
 _FLOATS_AT_ONCE = 1 << 26
 _COPIES = 12  # of each restart's logits: in the optimiser, and as float64 candidates
@@ -48,7 +50,7 @@ def optimise(
     memoryless: bool = False,
     initial: Any = None,
     restarts: int | None = None,
-    steps: int = 500,
+    steps: int = 300,
     optimiser: Any = None,
 ) -> Optimised:
     """A controller that is locally best: it earns most, or costs least.
@@ -74,12 +76,10 @@ def optimise(
         initial = starts.initial_controller(model, initial, nodes)
         if memoryless:
             starts.require_memoryless(initial, model.num_signals)
-    if not memoryless:
-        nodes = (nodes or _NODES) if initial is None else max(nodes or 0, initial.num_nodes)
-    shapes = tuple(logit_shapes(model, nodes, memoryless))
+    shapes = _shapes(model, nodes, memoryless, initial)
 
     world, limits = World.of(model), limits_for(model)
-    size, floats = sum(int(np.prod(s, dtype=object)) for s in shapes), world.floats_per_node()
+    size, floats = sum(map(math.prod, shapes)), world.floats_per_node()
     floats = (floats + model.num_states * (model.horizon or 0)) * shapes[0][0] + size
     if restarts is None:
         restarts = min(max(_FLOATS_FOR_RESTARTS // floats, 1), _MOST_RESTARTS)
@@ -105,6 +105,16 @@ def optimise(
     return Optimised(controller, value, controllers, model.sign * values, model.sign * history)
 
 
+def _shapes(model: Model, nodes: int | None, memoryless: bool, initial: Any) -> Shapes:
+    if memoryless:
+        return logit_shapes(model, nodes, memoryless, by_action=False)
+    nodes = (nodes or _NODES) if initial is None else max(nodes or 0, initial.num_nodes)
+    # Links by action escape more local optima, and no deterministic controller needs them.
+    work = model.reward.size * model.num_signals * nodes**2
+    is_given = initial is not None and initial.successors.shape[1] > 1
+    return logit_shapes(model, nodes, memoryless, by_action=is_given or work <= _BY_ACTION_UP_TO)
+
+
 def _key(given: Any) -> jax.Array:
     if isinstance(given, jax.Array) and (given.shape or not jnp.issubdtype(given.dtype, int)):
         return given
@@ -115,7 +125,10 @@ def _key(given: Any) -> jax.Array:
 def _default_optimiser(steps: int) -> Any:
     import optax
 
-    return optax.adam(0.3, b2=0.9, eps=1e-16)
+    # A short memory and no floor keep steps long where a softmax has all but stopped the gradient.
+    # The decay holds logits within 20 of 0, from where they can come back.
+    rate = optax.linear_schedule(0.4, 0.0, steps // 3 + 1, transition_begin=2 * steps // 3)
+    return optax.adamw(rate, b1=0.5, b2=0.9, eps=1e-16, weight_decay=0.05)
 
 
 def _each(function: Callable, stack: Any, batch: int) -> Any:
@@ -128,7 +141,7 @@ def _climb_all(
     world: World,
     near: list[jax.Array] | None,
     limits: Limits,
-    shapes: tuple,
+    shapes: Shapes,
     restarts: int,
     batch: int,
     optimiser: Any,

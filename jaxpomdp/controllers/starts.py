@@ -8,13 +8,14 @@ import numpy as np
 
 from jaxpomdp.arrays import is_traced
 from jaxpomdp.controllers.graphs import trimmed
-from jaxpomdp.controllers.logits import Logits
+from jaxpomdp.controllers.logits import Logits, Shapes
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model
 from jaxpomdp.policy.controller import Controller, is_random
 
 _NODES_OF_A_SOLUTION = 32
-_BLURS = 0.01, 0.5  # the least and the most of each chance that a restart draws at random
+_LEAST_BLUR, _MOST_BLUR = 0.003, 0.5  # the share of a given chance that is drawn anew
+_SPREAD, _STICKING = 1.5, 5.0  # in the logits of random links
 
 
 def initial_controller(model: Model, initial: Any, nodes: int | None) -> Controller:
@@ -39,7 +40,7 @@ def require_memoryless(initial: Controller, signals: int) -> None:
         raise InputError("with memoryless=True, initial must come from controllers.memoryless.")
 
 
-def shaped(initial: Controller, shapes: tuple) -> list[Any]:
+def shaped(initial: Controller, shapes: Shapes) -> list[Any]:
     """Its chances, in the shapes of logits. No link leads to the added nodes."""
     xp: Any = jnp if is_traced(initial) else np
     fields = []
@@ -56,15 +57,31 @@ def shaped(initial: Controller, shapes: tuple) -> list[Any]:
     return fields
 
 
-def drawn(key: jax.Array, shapes: tuple, restarts: int, near: list[jax.Array] | None) -> Logits:
+def drawn(key: jax.Array, shapes: Shapes, restarts: int, near: list[jax.Array] | None) -> Logits:
     """[R, ...] logits. With `near`, restarts range from close to those chances to far off."""
-    keys = jax.random.split(key, len(shapes))
-    fields = [jax.random.normal(k, (restarts, *shape)) for k, shape in zip(keys, shapes, strict=True)]
-    if near is None:
-        return Logits(*fields)
 
-    def blurred(blur: jax.Array, noise: list[jax.Array]) -> Logits:
-        mixed = jax.tree.map(lambda p, n: (1 - blur) * p + blur * jax.nn.softmax(n), near, noise)
+    def draw(key: jax.Array, share: jax.Array) -> Logits:
+        fields = _at_random(key, shapes, share)
+        if near is None:
+            return Logits(*fields)
+        blur = _LEAST_BLUR * (_MOST_BLUR / _LEAST_BLUR) ** share
+        mixed = jax.tree.map(lambda p, x: (1 - blur) * p + blur * jax.nn.softmax(x), near, fields)
         return Logits(*map(jnp.log, mixed))
 
-    return jax.vmap(blurred)(jnp.geomspace(*_BLURS, restarts), fields)
+    return jax.vmap(draw)(jax.random.split(key, restarts), (np.arange(restarts) + 0.5) / restarts)
+
+
+def _at_random(key: jax.Array, shapes: Shapes, stickiness: jax.Array) -> list[jax.Array]:
+    """After a share of the signals, nodes tend to stay where they are.
+
+    Evenly random links forget the past within a few steps, and then no gradient shows what a long
+    memory would gain. Sticky ones are slow to learn to count. So the restarts differ in this.
+    """
+    if len(shapes) == 1:
+        return [jax.random.normal(key, shapes[0])]
+    (count, choices), signals = shapes[0], shapes[1][2]
+    noise = jax.random.normal(key, (count + 1, choices + signals * count))  # compiles only once
+    sticks = jax.scipy.special.ndtr(noise[count, :signals, None]) < stickiness
+    links = _SPREAD * noise[:count, choices:].reshape(count, 1, signals, count)
+    links += _STICKING * sticks * jnp.eye(count)[:, None, None]
+    return [noise[:count, :choices], jnp.broadcast_to(links, shapes[1]), jnp.zeros(shapes[2])]

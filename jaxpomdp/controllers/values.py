@@ -17,7 +17,8 @@ from jaxpomdp.controllers.graphs import Graph, as_controller, trimmed
 from jaxpomdp.controllers.walks import Walk
 from jaxpomdp.controllers.world import World
 from jaxpomdp.errors import InputError, require_amount, require_count, require_type
-from jaxpomdp.model import Model, checks, require_model
+from jaxpomdp.logs import require_unstacked
+from jaxpomdp.model import Model, checks
 from jaxpomdp.policy.controller import Controller
 from jaxpomdp.policy.horizon import HorizonPolicy
 
@@ -83,9 +84,7 @@ def occupancy(
 
 
 def require_valued(model: Model) -> None:
-    require_model(model)
-    if np.ndim(model.start) != 1:
-        raise InputError("this is a stack of models; go through them with jax.vmap.")
+    require_unstacked(model)
     model.require_value()
     require_count("the horizon", model.horizon or 1, most=_MOST_ITERATIONS)
 

@@ -15,12 +15,9 @@ class Machine(NamedTuple):
 
 def chain(model: Dense, machine: Machine) -> np.ndarray:
     """[K x S, K x S] the chances of one step."""
-    nodes, states, actions = machine.actions.shape
-    moves = np.zeros((nodes, states, nodes, states))
-    for k, a, z, n in np.ndindex(nodes, actions, model.observation.shape[2], nodes):
-        arrival = model.transition[a] * model.observation[a, :, z]  # [S, S']
-        moves[k, :, n] += machine.actions[k, :, a, None] * arrival * machine.successors[k, a, z, n]
-    return moves.reshape(nodes * states, -1)
+    tables = machine.actions, model.transition, model.observation, machine.successors
+    moves = np.einsum("ksa,ast,atz,kazn->ksnt", *tables, optimize="greedy")
+    return moves.reshape(machine.start.size, -1)
 
 
 def occupancy(model: Dense, machine: Machine) -> np.ndarray:
