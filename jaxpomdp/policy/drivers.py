@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -56,8 +57,16 @@ def decision_rule(model: Model, policy: Any) -> Callable[[Any, Any], Any]:
         )
     with contextlib.suppress(ValueError):  # a function written in C may have no signature
         if "steps_left" in inspect.signature(rule).parameters:
-            return lambda belief, steps_left: rule(belief, steps_left=steps_left)
-    return lambda belief, _: rule(belief)
+            return functools.partial(_with_steps, rule)
+    return functools.partial(_without_steps, rule)
+
+
+def _with_steps(rule: Callable, belief: Any, steps_left: Any) -> Any:
+    return rule(belief, steps_left=steps_left)
+
+
+def _without_steps(rule: Callable, belief: Any, _: Any) -> Any:
+    return rule(belief)
 
 
 def driver_for(model: Model, policy: Any, rng: np.random.Generator) -> Driver:
