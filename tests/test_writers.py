@@ -307,3 +307,14 @@ def test_public_files_read_back_the_same(corpus, folder):
         model = jp.load(corpus / name)
         for kind in FORMATS:
             assert_same(through(folder, model, kind, strict=model.num_states < 50), model)
+
+
+@both_formats
+def test_a_written_file_that_lost_its_last_lines_is_refused(folder, kind, tiger):
+    path = folder / f"cut.{kind}"
+    jp.save_model(path, tiger)
+    lines = path.read_text().splitlines(keepends=True)
+    for count in range(len(lines)):
+        path.write_text("".join(lines[:count]))
+        with pytest.raises(jp.InputError):
+            jp.load(path)

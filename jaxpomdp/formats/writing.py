@@ -2,7 +2,7 @@
 
 import contextlib
 import gzip
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -33,7 +33,7 @@ def joined(columns: Sequence[np.ndarray | str]) -> str:
     return "".join(np.column_stack(filled).ravel().tolist())
 
 
-def write_texts(texts: dict[str, Iterable[str]]) -> None:
+def write_texts(texts: Mapping[str, Iterable[str]]) -> None:
     """Each path's pieces of text. No file is replaced until all have been written."""
     with contextlib.ExitStack() as stack:
         for path, pieces in texts.items():

@@ -48,7 +48,7 @@ class ObservedVectors(AlphaVectors):
         return self._graph.layout
 
     @property
-    def vectors(self) -> np.ndarray:  # type: ignore[override]
+    def vectors(self) -> np.ndarray:
         return self._graph.vectors
 
     def written_out(self, nodes: np.ndarray) -> np.ndarray:

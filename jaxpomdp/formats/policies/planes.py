@@ -33,7 +33,7 @@ def read_planes(path: str, data: bytes, model: Model) -> list[Plane]:
     text = _COMMENT.sub("", lines.text_of(path, data))
     header = _HEADER.match(text)
     if header is None:
-        raise file_error(path, "this is not a SARSOP policy, or it is truncated.")
+        raise file_error(path, "this is not a SARSOP policy, or it is empty or truncated.")
     planes: list[Plane] = []
     position = header.end()
     try:

@@ -18,7 +18,8 @@ def split(model: Model, graph: PolicyGraph) -> BlockGraph:
     allowed there, which solvers leave where it has no chance, goes to the best node that is."""
     blocks, actions, links = model.blocks(), np.asarray(graph.actions), np.asarray(graph.links)
     layout, branches = blocks.layout, blocks.branches
-    pieces, is_lawful = layout.cut(np.asarray(graph.vectors)), blocks.allowed.T[actions]  # [K, X]
+    vectors = np.asarray(graph.vectors)
+    pieces, is_lawful = layout.cut(vectors), blocks.allowed.T[actions]  # [K, X]
     for state in layout.states[~is_lawful.any(axis=0), 0][:1]:
         raise InputError(f"no action of the policy is allowed in {model.states.describe(state)}.")
     entries = _entries(blocks, pieces, is_lawful)
@@ -36,7 +37,7 @@ def split(model: Model, graph: PolicyGraph) -> BlockGraph:
         )
 
     # A vector that was written out from one observed state is level with its least elsewhere.
-    rises = layout.cut(graph.vectors > graph.vectors.min(axis=1, keepdims=True)).any(axis=2)
+    rises = layout.cut(vectors > vectors.min(axis=1, keepdims=True)).any(axis=2)
     is_kept = rises & is_lawful & (rises.sum(axis=1, keepdims=True) == 1)
     is_kept[entries, np.arange(layout.count)] = True
     frontier = np.flatnonzero(is_kept)

@@ -74,6 +74,6 @@ def _with_opening(flat: Flat, model: Model) -> Flat:
         extended(flat.observation, reveals, arrivals),
         np.pad(flat.reward, ((0, 0), (0, 1)))[:, sources] / model.exact.discount,
         (np.arange(count) == count - 1).astype(float),
-        own and [*own, *(f"first_{own[state]}" for state in firsts), "opening"],
+        own and [*own, *(f"first_{own[state]}" for state in firsts.tolist()), "opening"],
         seen and [*seen, *(f"first_in_{names[label]}" for label in shown)],
     )

@@ -34,10 +34,11 @@ def pomdp_text(model: Model, notes: list[str]) -> Iterator[str]:
     yield f"start: {' '.join(number_words(flat.start).tolist())}\n"
 
     action_words, state_words = field_words(actions, " : "), field_words(states, " : ")
+    # Rewards come first, so that a truncated copy lacks probabilities, which every reader notices.
     for keyword, table, columns in (
+        ("R: ", as_column(flat.reward), ["* : *"]),
         ("T: ", flat.transition, states),
         ("O: ", flat.observation, observations),
-        ("R: ", as_column(flat.reward), ["* : *"]),
     ):
         yield "\n"
         heads, column_words = keyword + action_words, field_words(columns, " ")
