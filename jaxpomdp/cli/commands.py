@@ -120,7 +120,7 @@ def simulate(
     """Estimate the discounted return of a policy, or of an online planner."""
     words = [word.strip() for word in stop_at.split(",") if word.strip()]
     states = [int(word) if word.isdecimal() else word for word in words]
-    horizon = _horizon_for(policy, horizon)
+    horizon = horizon_for(policy, horizon)
     if planning["planner"] is not None:
         given = source, discount, horizon, policy, episodes, steps, states, true_model, seed
         return simulate_planner(*given, **planning)
@@ -149,7 +149,7 @@ def simulate(
 
 def verify(source: str, discount: float | None, horizon: int | None, policy: str) -> Result:
     """Recompute the least that a policy earns, or the most that it costs."""
-    horizon = _horizon_for(policy, horizon)
+    horizon = horizon_for(policy, horizon)
     model = jp.load(source, discount=discount, horizon=horizon, discounted=True)
     graph = jp.import_policy(policy, model)
     if not isinstance(graph, jp.PolicyGraph | jp.HorizonPolicy):
@@ -161,7 +161,7 @@ def verify(source: str, discount: float | None, horizon: int | None, policy: str
     return Result(summary | _horizon(model) | {"nodes": len(graph.actions)})
 
 
-def _horizon_for(policy: str | None, given: int | None) -> int | None:
+def horizon_for(policy: str | None, given: int | None) -> int | None:
     """Model files hold no horizon, so a saved policy's own is the default."""
     if given is not None or policy is None or not zipfile.is_zipfile(policy):
         return given

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jaxpomdp as jp
-from jaxpomdp.cli.commands import _horizon_for
+from jaxpomdp.cli.commands import horizon_for
 from jaxpomdp.cli.output import AtLeast, AtMost, Result
 from jaxpomdp.errors import InputError, file_error, printable
 from jaxpomdp.formats import extensions
@@ -33,7 +33,7 @@ def convert(
     _require_matching(source, output, model)
     _require_safe(_with_companion(output), [*_with_companion(source), *filter(None, [model])])
     if model is not None:
-        horizon = _horizon_for(source, horizon)
+        horizon = horizon_for(source, horizon)
     loaded = jp.load(model or source, discount=discount, horizon=horizon)
     if model is not None:
         return _convert_policy(loaded, source, output, kind)
