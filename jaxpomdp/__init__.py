@@ -7,7 +7,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxpomdp import baselines, bounds, controllers, domains, explain, learning, online
+    from jaxpomdp import (
+        almost_sure,
+        baselines,
+        bounds,
+        controllers,
+        domains,
+        explain,
+        learning,
+        online,
+    )
+    from jaxpomdp.almost_sure.deciding import decide
     from jaxpomdp.belief import (
         belief_reward,
         observation_probabilities,
@@ -46,6 +56,7 @@ if TYPE_CHECKING:
     from jaxpomdp.solvers.solution import Solution, Status
 
 _MODULES = {
+    "almost_sure": "almost_sure",
     "baselines": "baselines",
     "bounds": "bounds",
     "controllers": "controllers",
@@ -57,6 +68,7 @@ _MODULES = {
     "online": "online",
 }
 _NAMES_BY_MODULE = {
+    "almost_sure.deciding": ["decide"],
     "belief": ["belief_reward", "observation_probabilities", "predict", "successors", "update"],
     "controllers.sensitivities": ["sensitivity"],
     "controllers.values": ["evaluate"],
@@ -102,6 +114,7 @@ __all__ = [
     "Simulation",
     "Solution",
     "Status",
+    "almost_sure",
     "backup",
     "baselines",
     "belief_reward",
@@ -109,6 +122,7 @@ __all__ = [
     "bounds",
     "compact",
     "controllers",
+    "decide",
     "domains",
     "evaluate",
     "expanders",

@@ -4,13 +4,13 @@ import argparse
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from jaxpomdp.cli import commands, converting, planning
+from jaxpomdp.cli import commands, converting, deciding, planning
 from jaxpomdp.cli.benchmarking import benchmark
 from jaxpomdp.errors import InputError, printable
 
 _MODEL_HELP = (
-    "a .pomdp or POMDPX file, or a built-in: tiger, tag, rocksample:N,K, maze[:N], tmaze[:N], "
-    "inspection[:FEE], bridge or random[:S,A,Z]"
+    "a .pomdp or POMDPX file, or a built-in: tiger, revealing-tiger, tag, rocksample:N,K, "
+    "maze[:N], tmaze[:N], inspection[:FEE], bridge or random[:S,A,Z]"
 )
 _METHODS = "auto, pbvi, perseus, exact or policy-iteration"
 
@@ -61,6 +61,7 @@ def parse() -> argparse.Namespace:
     add("policy", metavar="POLICY", help="a file from solve")
 
     converting.add_flags(command(converting.convert, models=0))
+    deciding.add_flags(command(deciding.decide))
 
     add = command(benchmark, models="+")
     add("-o", "--output", default="benchmark.csv", metavar="CSV", help="default: benchmark.csv")

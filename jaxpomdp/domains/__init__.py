@@ -12,7 +12,7 @@ from jaxpomdp.domains.random_models import random_pomdp
 from jaxpomdp.domains.rock_sample import rocksample
 from jaxpomdp.domains.t_mazes import tmaze
 from jaxpomdp.domains.tag_game import tag
-from jaxpomdp.domains.tigers import tiger
+from jaxpomdp.domains.tigers import revealing_tiger, tiger
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model
 
@@ -24,6 +24,7 @@ __all__ = [
     "maze",
     "random_maze",
     "random_pomdp",
+    "revealing_tiger",
     "rocksample",
     "tag",
     "tiger",
@@ -57,6 +58,7 @@ _BUILT_INS = {
     "inspection": _BuiltIn("inspection[:FEE]", dict.fromkeys((0, 1), inspection), float),
     "bridge": _BuiltIn("bridge", {0: bridge}),
     "tmaze": _BuiltIn("tmaze[:N]", dict.fromkeys((0, 1), tmaze)),
+    "revealing-tiger": _BuiltIn("revealing-tiger", {0: revealing_tiger}),
 }
 _NUMBERS: dict[type, tuple[str, str]] = {
     int: ("whole numbers", r"\s*-?[0-9]{1,18}\s*"),

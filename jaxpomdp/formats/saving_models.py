@@ -4,7 +4,7 @@ import os
 
 from jaxpomdp.errors import InputError, file_error
 from jaxpomdp.formats.extensions import MODELS, path_name, require_extension
-from jaxpomdp.formats.pomdp.writer import pomdp_text
+from jaxpomdp.formats.pomdp.writer import holds_labels, pomdp_text
 from jaxpomdp.formats.pomdpx.writer import pomdpx_text
 from jaxpomdp.formats.text import NEGATED_COSTS
 from jaxpomdp.formats.unrolling import unrolled
@@ -27,7 +27,17 @@ def save_model(path: str | os.PathLike[str], model: Model) -> list[str]:
     require_model(model)
     writer = _WRITERS[require_extension(name, MODELS)]
     notes = [NEGATED_COSTS] if model.objective == "cost" else []
-    write_texts({name: writer(_endless(name, model, notes), notes)})
+    labels = "priorities" if model.priorities is not None else "atoms" if model.atoms else None
+    if writer is pomdp_text and holds_labels(model):
+        notes.append(f"The {labels} are written as lines that pomdp-solve and SARSOP do not read.")
+    else:
+        if labels:
+            notes.append(
+                f"The {labels} are left out: only a .pomdp file holds them, "
+                "for a model with no horizon and no observed states."
+            )
+        model = _endless(name, model, notes)
+    write_texts({name: writer(model, notes)})
     return notes
 
 

@@ -14,7 +14,7 @@ from jaxpomdp.model.entry import checked_fields, is_sparse_list
 from jaxpomdp.model.limits import check_sizes
 from jaxpomdp.model.names import Axes, Names
 from jaxpomdp.model.sparse import SparseTransition
-from jaxpomdp.model.structure import checked_structure
+from jaxpomdp.model.structure import checked_structure, labelled
 
 
 def pomdp(
@@ -34,6 +34,8 @@ def pomdp(
     observed_states: Sequence[str] | None = None,
     terminal: Any = None,
     allowed: Any = None,
+    priorities: Any = None,
+    atoms: Mapping[int, Any] | None = None,
     storage: Literal["auto", "dense", "sparse"] = "auto",
 ) -> Model:
     """A validated model. Each table is an array, traced or not, or dictionaries nested by name.
@@ -54,6 +56,8 @@ def pomdp(
         observed_states: names for those integers.
         terminal: states, or an [S] mask, that are absorbing with no reward.
         allowed: bools on [A, S] or on [A, observed state], or {action: observed states}.
+        priorities: for `jaxpomdp.decide`: [S] whole numbers, or {priority: states}.
+        atoms: or {N: observations}, at which an automaton's proposition pN holds.
         storage: for transitions. "auto" keeps an array dense and picks the faster form otherwise.
 
     Rows that miss 1 by rounding are renormalised; any other fault raises `InputError`.
@@ -89,6 +93,7 @@ def _build(given: dict[str, Any], copy: bool) -> Model:
     check_sizes(*map(len, axes))
     declared = [given.pop(name) for name in ("observed", "observed_states", "terminal", "allowed")]
     structure, storage = checked_structure(axes, *declared), given.pop("storage")
+    structure = labelled(structure, axes, given.pop("priorities"), given.pop("atoms"))
     fields = checked_fields(axes, structure, given, {}, storage, copy)
     return Model(**fields, axes=axes, structure=structure).marked_checked().with_noted_colours()
 

@@ -113,6 +113,16 @@ class Model:
         return self.structure.allowed
 
     @property
+    def priorities(self) -> np.ndarray | None:
+        """[S], of the parity objective that `jaxpomdp.decide` takes by default."""
+        return self.structure.priorities
+
+    @property
+    def atoms(self) -> dict[int, tuple[int, ...]]:
+        """For each N, the observations at which an automaton's proposition pN holds."""
+        return dict(self.structure.atoms)
+
+    @property
     def num_signals(self) -> int:
         """The links of a policy graph's node: one for each colour and observation."""
         return num_colours(self.link_colours) * self.num_observations

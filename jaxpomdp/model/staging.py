@@ -51,7 +51,7 @@ def _require_alike(first: Model, model: Model, step: int) -> None:
         },
         "objective": first.objective == model.objective,
         "discount": is_traced(discounts) or discounts[0] == discounts[1],
-        "observed, terminal or allowed": rules[0] == rules[1],
+        "observed, terminal or allowed, or its labels": rules[0] == rules[1],
     }
     for part, agrees in agreements.items():
         if not agrees:

@@ -1,4 +1,5 @@
-"""What a model declares about its states: which part is seen, where it ends, what may be done."""
+"""What a model declares about its states: which part is seen, where it ends, what may be done,
+and the labels that almost-sure objectives speak of."""
 
 import dataclasses
 import functools
@@ -8,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from jaxpomdp.arrays import is_traced
-from jaxpomdp.errors import InputError
+from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model.limits import MAX_STATES
 from jaxpomdp.model.names import Axes, Names
 from jaxpomdp.model.sparse import ComparedByContent
 
 _KIND = "observed state"
+MAX_PRIORITY = 10**18
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,9 +27,11 @@ class Structure(ComparedByContent):
     terminal: np.ndarray | None = None  # [S] bool
     allowed_in: np.ndarray | None = None  # [A, X] bool
     colours: np.ndarray | None = None  # [S] of a dense transition, for when a trace hides its zeros
+    priorities: np.ndarray | None = None  # [S] int64
+    atoms: tuple[tuple[int, tuple[int, ...]], ...] = ()  # each number, with its observations
 
     def _content(self) -> tuple:
-        return self.observed_states, self.observed, self.terminal, self.allowed_in, self.colours
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @functools.cached_property
     def allowed(self) -> np.ndarray | None:
@@ -79,6 +83,58 @@ def checked_structure(
     names, labels = _observed(observed, observed_states, axes.states)
     table = None if allowed is None else _frozen(_allowed(allowed, axes, names, labels, ends))
     return Structure(names, _frozen(labels), ends, table)
+
+
+def labelled(structure: Structure, axes: Axes, priorities: Any, atoms: Any) -> Structure:
+    """With `jaxpomdp.pomdp`'s arguments of these names."""
+    if priorities is not None and atoms:
+        raise InputError("give priorities or atoms, not both.")
+    if priorities is not None:
+        checked = checked_priorities(priorities, axes.states)
+        return dataclasses.replace(structure, priorities=_frozen(checked))
+    if atoms is None:
+        return structure
+    if not isinstance(atoms, Mapping):
+        raise InputError("atoms must be {number: observations}.")
+    lists = {}
+    for key, given in atoms.items():
+        number = require_count("an atom's number", key, 0, MAX_PRIORITY - 1)
+        lists[number] = np.flatnonzero(subset(f"atom {number}", given, axes.observations)).tolist()
+        if not lists[number]:
+            raise InputError(f"atom {number} lists no observation.")
+    return dataclasses.replace(structure, atoms=tuple((n, tuple(lists[n])) for n in sorted(lists)))
+
+
+def checked_priorities(given: Any, states: Names) -> np.ndarray:
+    """[S], from that, {priority: states} or {state's name: priority}. Other states have 0."""
+    if not isinstance(given, Mapping):
+        array = _rectangular("priorities", given)
+        if array.shape != (len(states),) or array.dtype.kind not in "iu":
+            raise InputError(
+                "priorities must be {priority: states}, or a whole number for each of the "
+                f"{len(states)} states, not {array.dtype} of shape {array.shape}."
+            )
+        for extreme in array.min(), array.max():
+            require_count("a priority", int(extreme), 0, MAX_PRIORITY - 1)
+        return array.astype(np.int64)
+    priorities = np.full(len(states), -1, np.int64)
+    for key, value in given.items():
+        if not isinstance(key, str) and not isinstance(value, Iterable):
+            raise InputError(f"priorities[{key!r}] must list the states that have that priority.")
+        number, listed = (value, key) if isinstance(key, str) else (key, value)
+        priority = require_count("a priority", number, 0, MAX_PRIORITY - 1)
+        assign_priority(priorities, subset("priorities", listed, states), priority, states)
+    return np.maximum(priorities, 0)
+
+
+def assign_priority(priorities: np.ndarray, where: np.ndarray, number: int, states: Names) -> None:
+    """In place, at an [S] mask or at indices. A state that has none yet holds -1."""
+    listed = np.flatnonzero(where) if where.dtype == bool else where
+    for state in listed[(priorities[listed] >= 0) & (priorities[listed] != number)][:1].tolist():
+        raise InputError(
+            f"{states.describe(state)} has two priorities, {priorities[state]} and {number}."
+        )
+    priorities[listed] = number
 
 
 def subset(what: str, given: Any, names: Names) -> np.ndarray:

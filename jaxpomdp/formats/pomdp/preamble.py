@@ -1,16 +1,20 @@
-"""The statements that occur at most once: sizes and names, discount, objective and start."""
+"""The statements before the tables: sizes and names, discount, objective, start and labels."""
 
 import dataclasses
+import math
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
+from jaxpomdp.arrays import ranges
 from jaxpomdp.formats.pomdp.statements import KEYWORDS, Statements
 from jaxpomdp.formats.pomdp.tokens import ANY, Tokens, is_integer
 from jaxpomdp.formats.text import quoted
 from jaxpomdp.model import Axes, Names, checks
 from jaxpomdp.model.core import Objective
 from jaxpomdp.model.limits import check_sizes
+from jaxpomdp.model.structure import assign_priority
 
 _LETTER = r"[A-Za-z_\\]|[^\x00-\x7f]"  # the backslash stands in for bytes that are not UTF-8
 _NAME = re.compile(rf"(?:{_LETTER})(?:{_LETTER}|[0-9.-])*")
@@ -30,22 +34,63 @@ class Preamble:
     start: np.ndarray  # [S]
     discount: float | None
     discount_position: int | None
+    priorities: np.ndarray | None  # [S]
+    atoms: dict[int, list[int]]
 
 
-def read_preamble(tokens: Tokens, statements: dict[str, Statements]) -> Preamble:
+def read_preamble(
+    tokens: Tokens, statements: dict[str, Statements], renormalise: bool = False
+) -> Preamble:
     def body(keyword: str) -> range:
         return _body(tokens, keyword, statements[keyword])
 
     axes = _axes(tokens, body("states"), body("actions"), body("observations"))
     discount = body("discount")
+    if len(statements["prio"].head) and len(statements["atom"].head):
+        position = max(statements[keyword].head[0] for keyword in ("prio", "atom"))
+        raise tokens.error(position, "a file has 'prio' lines or 'atom' lines, not both.")
     return Preamble(
         axes=axes,
         fully_observed=not body("observations"),
         objective=_objective(tokens, body("values")),
-        start=_start(tokens, body("start"), axes.states),
+        start=_start(tokens, body("start"), axes.states, renormalise),
         discount=_discount(tokens, discount),
         discount_position=_head(discount) if discount else None,
+        priorities=_priorities(tokens, statements["prio"], axes.states),
+        atoms=_atoms(tokens, statements["atom"], axes.observations),
     )
+
+
+def _numbered_lists(
+    tokens: Tokens, found: Statements, names: Names
+) -> Iterator[tuple[int, int, np.ndarray]]:
+    """For each `prio` or `atom` line: the position of its number, that number, and its list."""
+    if not len(found.head):
+        return
+    for head in found.head[(found.colons > 1) | (found.end == found.head + 2)][:1]:
+        line = f"{tokens[head - 1]} {tokens[head]}:"
+        raise tokens.error(head, f"'{line}' needs a list of {names.kind}s.")
+    owners, positions = ranges(found.head + 2, found.end)
+    lists = np.split(tokens.indices(positions, names), np.flatnonzero(np.diff(owners)) + 1)
+    for head, listed in zip(found.head.tolist(), lists, strict=True):
+        yield head, int(tokens[head]), np.arange(len(names)) if ANY in listed else listed
+
+
+def _priorities(tokens: Tokens, found: Statements, states: Names) -> np.ndarray | None:
+    if not len(found.head):
+        return None
+    priorities = np.full(len(states), -1, np.int64)
+    for head, number, listed in _numbered_lists(tokens, found, states):
+        with tokens.blaming(head):
+            assign_priority(priorities, listed, number, states)
+    return np.maximum(priorities, 0)
+
+
+def _atoms(tokens: Tokens, found: Statements, observations: Names) -> dict[int, list[int]]:
+    atoms: dict[int, list[int]] = {}
+    for _, number, listed in _numbered_lists(tokens, found, observations):
+        atoms.setdefault(number, []).extend(listed.tolist())
+    return atoms
 
 
 def _body(tokens: Tokens, keyword: str, found: Statements) -> range:
@@ -129,7 +174,7 @@ def _names(tokens: Tokens, kind: str, body: range) -> Names:
     return Names.of(kind, len(labels), labels)
 
 
-def _start(tokens: Tokens, body: range, states: Names) -> np.ndarray:
+def _start(tokens: Tokens, body: range, states: Names, renormalise: bool) -> np.ndarray:
     uniform = np.full(len(states), 1 / len(states))
     if not body:
         return uniform
@@ -139,7 +184,7 @@ def _start(tokens: Tokens, body: range, states: Names) -> np.ndarray:
             return uniform
         is_index = len(body) == 1 and is_integer(first) and (len(states) > 1 or int(first) == 0)
         if not is_index and tokens.are_numbers(positions[:1])[0]:
-            return _start_probabilities(tokens, body, states)
+            return _start_probabilities(tokens, body, states, renormalise)
     listed = tokens.indices(positions, states)
     for position in positions[listed == ANY][:1]:
         raise tokens.error(position, "a start list takes names or indices, not '*'.")
@@ -149,7 +194,14 @@ def _start(tokens: Tokens, body: range, states: Names) -> np.ndarray:
     return chosen / chosen.sum()
 
 
-def _start_probabilities(tokens: Tokens, body: range, states: Names) -> np.ndarray:
+def shares(weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """Weights over their totals, with zeros exactly where they were."""
+    return np.maximum(weights / np.where(weights > 0, totals, 1), (weights > 0) * math.ulp(0))
+
+
+def _start_probabilities(
+    tokens: Tokens, body: range, states: Names, renormalise: bool
+) -> np.ndarray:
     start = tokens.probabilities(np.array(body))
     if len(start) != len(states):
         raise tokens.error(
@@ -157,5 +209,6 @@ def _start_probabilities(tokens: Tokens, body: range, states: Names) -> np.ndarr
             f"'start:' needs {len(states):,} probabilities but has {len(start):,}; "
             "to list states, write 'start include:'.",
         )
+    start = shares(start, start.sum()) if renormalise else start
     with tokens.blaming(_head(body)):
         return np.asarray(checks.belief(start, states, "start"))

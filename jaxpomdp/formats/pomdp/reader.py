@@ -10,7 +10,7 @@ import scipy.sparse
 from jaxpomdp.errors import InputError, RowError
 from jaxpomdp.formats.pomdp.assignments import Assignments, read_assignments
 from jaxpomdp.formats.pomdp.cover import NONE, Cover
-from jaxpomdp.formats.pomdp.preamble import Preamble, read_preamble
+from jaxpomdp.formats.pomdp.preamble import Preamble, read_preamble, shares
 from jaxpomdp.formats.pomdp.probabilities import ProbabilityRows
 from jaxpomdp.formats.pomdp.rewards import expected_rewards
 from jaxpomdp.formats.pomdp.statements import Statements, split_statements
@@ -21,14 +21,19 @@ from jaxpomdp.model.limits import check_entries
 
 
 def read_pomdp(
-    text: str, path: str = "<text>", *, discount: float | None = None, discounted: bool = False
+    text: str,
+    path: str = "<text>",
+    *,
+    discount: float | None = None,
+    discounted: bool = False,
+    renormalise: bool = False,
 ) -> Model:
     """The model in `text`. `path` is for messages; the keywords are those of `jaxpomdp.load`."""
     checks.discount(discount)
     tokens = Tokens(text, path)
     statements = split_statements(tokens)
-    preamble = read_preamble(tokens, statements)
-    tables = _tables(tokens, statements, preamble)
+    preamble = read_preamble(tokens, statements, renormalise)
+    tables = _tables(tokens, statements, preamble, renormalise)
     if preamble.objective == "reward" and says_negated_costs(text):
         tables["cost"] = -tables.pop("reward")
     with tokens.blaming(None):
@@ -39,6 +44,8 @@ def read_pomdp(
             states=preamble.axes.states.labels,
             actions=preamble.axes.actions.labels,
             observations=preamble.axes.observations.labels,
+            priorities=preamble.priorities,
+            atoms=preamble.atoms,
         )
     if discounted:
         with tokens.blaming(preamble.discount_position if discount is None else None):
@@ -47,7 +54,7 @@ def read_pomdp(
 
 
 def _tables(
-    tokens: Tokens, statements: dict[str, Statements], preamble: Preamble
+    tokens: Tokens, statements: dict[str, Statements], preamble: Preamble, renormalise: bool
 ) -> dict[str, Any]:
     """The transition, observation and reward or cost arguments of `pomdp`."""
     axes = preamble.axes
@@ -61,14 +68,15 @@ def _tables(
         if not len(statements[table].head):
             raise tokens.error(len(tokens) - 1, f"the file ends with no '{table}:' statement.")
 
-    transition = _matrix(tokens, "transition", moves)
+    transition = _matrix(tokens, "transition", moves, renormalise)
     with _blaming_row(tokens, moves):
         transition = checks.sparse_transition(transition, axes)
 
     if preamble.fully_observed:
         observation = np.broadcast_to(np.eye(len(axes.states)), sights.shape)
     else:
-        observation = _matrix(tokens, "observation", sights).toarray().reshape(sights.shape)
+        observation = _matrix(tokens, "observation", sights, renormalise).toarray()
+        observation = observation.reshape(sights.shape)
         with _blaming_row(tokens, sights):
             observation = np.asarray(checks.observation(observation, axes))
 
@@ -78,14 +86,19 @@ def _tables(
     return {"transition": transition, "observation": observation, preamble.objective: mean}
 
 
-def _matrix(tokens: Tokens, name: str, table: Assignments) -> scipy.sparse.csr_array:
+def _matrix(
+    tokens: Tokens, name: str, table: Assignments, renormalise: bool
+) -> scipy.sparse.csr_array:
     rows = ProbabilityRows(table)
     try:
         check_entries(name, int(rows.sizes.sum()))
     except InputError as error:
         fullest = divmod(int(rows.sizes.argmax()), table.shape[1])
         raise tokens.error(_last_to_touch(table, fullest), error) from None
-    return rows.matrix()
+    matrix = rows.matrix()
+    if renormalise:
+        matrix.data = shares(matrix.data, matrix.sum(axis=1).repeat(np.diff(matrix.indptr)))
+    return matrix
 
 
 @contextlib.contextmanager

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxpomdp.formats.pomdp.tokens import Tokens
+from jaxpomdp.formats.pomdp.tokens import Tokens, is_integer
 from jaxpomdp.formats.text import quoted
 
 KEYWORDS = ("discount", "values", "states", "actions", "observations", "start", "T", "O", "R")
 START_LISTS = ("include", "exclude")
+NUMBERED = ("prio", "atom")  # a number stands between these and the colon
 
 
 class Statements(NamedTuple):
@@ -42,6 +43,16 @@ def split_statements(tokens: Tokens) -> dict[str, Statements]:
     begin = head.copy()
     begin[lists[after_start]] -= 1
 
+    others = np.flatnonzero((keyword < 0) & (head > 0))
+    kinds = tokens.keywords(head[others] - 1, NUMBERED)
+    numbered = others[kinds >= 0]
+    for position in head[numbered].tolist():
+        if not is_integer(tokens[position]):
+            word, number = tokens[position - 1], quoted(tokens[position])
+            raise tokens.error(position, f"'{word}' needs a whole number, 0 or more, not {number}.")
+    keyword[numbered] = len(KEYWORDS) + kinds[kinds >= 0]
+    begin[numbered] -= 1
+
     if not len(begin) or begin[0] > 0:
         raise tokens.error(0, f"expected a statement such as 'states:', not {quoted(tokens[0])}.")
     for position in head[keyword < 0][:1]:
@@ -50,12 +61,13 @@ def split_statements(tokens: Tokens) -> dict[str, Statements]:
     counts = np.diff(first_colons, append=len(colons))
     return {
         name: Statements(*(column[keyword == index] for column in (head, end, counts)))
-        for index, name in enumerate(KEYWORDS)
+        for index, name in enumerate(KEYWORDS + NUMBERED)
     }
 
 
 def _unknown_statement(word: str) -> str:
     choices = {name.lower(): name for name in (*KEYWORDS, *(f"start {x}" for x in START_LISTS))}
+    choices |= {name: f"{name} N" for name in NUMBERED}
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
     hint = f"did you mean '{choices[nearest[0]]}:'?" if nearest else "is a colon missing before it?"
     return f"{quoted(word + ':')} is not a statement of the .pomdp format; {hint}"

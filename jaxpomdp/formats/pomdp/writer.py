@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from jaxpomdp.arrays import grouped
 from jaxpomdp.formats.legal_names import legal_names
 from jaxpomdp.formats.pomdp.flat import flat_tables
 from jaxpomdp.formats.pomdp.statements import KEYWORDS, START_LISTS
@@ -19,7 +20,7 @@ _ILLEGAL = re.compile(r"[^A-Za-z0-9_-]+")
 
 
 def pomdp_text(model: Model, notes: list[str]) -> Iterator[str]:
-    """For a model with a discount and no horizon. Adds to `notes`, which head the file."""
+    """For a model with no horizon. Adds to `notes`, which head the file."""
     flat = flat_tables(model, notes)
     shape = flat.reward.shape
     states = _names("state", flat.states, shape[1], notes)
@@ -27,10 +28,14 @@ def pomdp_text(model: Model, notes: list[str]) -> Iterator[str]:
     observations = _names("observation", flat.observations, flat.observation.shape[1], notes)
 
     yield "".join(f"# {note}\n" for note in notes)
-    yield f"discount: {model.exact.discount + 0!r}\nvalues: reward\n"
+    if model.discount is not None:
+        yield f"discount: {model.exact.discount + 0!r}\n"
+    yield "values: reward\n"
     for keyword, names in ("states", states), ("actions", actions), ("observations", observations):
         listed = len(names) if isinstance(names, range) else " ".join(map(str, names))
         yield f"{keyword}: {listed}\n"
+    if holds_labels(model):
+        yield from _labels(model, states, observations)
     yield f"start: {' '.join(number_words(flat.start).tolist())}\n"
 
     action_words, state_words = field_words(actions, " : "), field_words(states, " : ")
@@ -46,6 +51,21 @@ def pomdp_text(model: Model, notes: list[str]) -> Iterator[str]:
             numbers = numbers if keyword == "R: " else np.minimum(numbers, 1)
             words = heads[action], state_words[state], column_words[column]
             yield joined([*words, number_words(numbers, "\n")])
+
+
+def holds_labels(model: Model) -> bool:
+    """Whether it has priorities or atoms, and a file of its own tables can say the same."""
+    is_plain = model.horizon is None and model.observed is None
+    return is_plain and (model.priorities is not None or bool(model.atoms))
+
+
+def _labels(
+    model: Model, states: Sequence[str | int], observations: Sequence[str | int]
+) -> Iterator[str]:
+    for priority, listed in () if model.priorities is None else grouped(model.priorities):
+        yield f"prio {priority}: {' '.join(str(states[state]) for state in listed.tolist())}\n"
+    for number, seen in model.atoms.items():
+        yield f"atom {number}: {' '.join(str(observations[each]) for each in seen)}\n"
 
 
 def _names(

@@ -1,0 +1,161 @@
+"""An objective, from any of the ways to state one."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxpomdp.almost_sure.automata import Automaton
+from jaxpomdp.almost_sure.hoa import read_hoa
+from jaxpomdp.errors import InputError
+from jaxpomdp.model import Model, require_model
+from jaxpomdp.model.structure import checked_priorities, subset
+
+_IDLE = Automaton((), np.zeros((1, 1), np.int32), np.zeros(1, np.int64), 0, (0,))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Goal:
+    """A run wins on meeting `reach`, loses on meeting `avoid`, and is otherwise judged by parity.
+
+    Its priority is the state's plus the automaton's, of which one is always 0.
+    """
+
+    reach: np.ndarray  # [S] bool
+    avoid: np.ndarray  # [S] bool
+    priorities: np.ndarray  # [S]
+    automaton: Automaton
+    state_letters: np.ndarray  # [S]; a letter is the state's plus the observation's
+    observation_letters: np.ndarray  # [Z]
+    reads_states: bool = False
+    kind: str = "parity"  # or "safety" or "reach"
+
+    @classmethod
+    def empty(cls, model: Model) -> "Goal":
+        """That which every run meets."""
+        require_endless(model)
+        zeros, silent = np.zeros(model.num_states, np.int64), np.zeros(model.num_observations, int)
+        return cls(zeros > 0, zeros > 0, zeros, _IDLE, zeros, silent)
+
+    @property
+    def has_automaton(self) -> bool:
+        return self.automaton is not _IDLE
+
+    def first_modes(self, states: np.ndarray) -> np.ndarray:
+        """The automaton's state, which is called its mode here, when a run begins in each state."""
+        if not self.reads_states:
+            return np.full(len(states), self.automaton.start)
+        return self.automaton.transitions[self.automaton.start, self.state_letters[states]]
+
+
+def require_endless(model: Model) -> None:
+    require_model(model)
+    if model.horizon is not None:
+        raise InputError(
+            f"almost-sure objectives are about endless runs, and this model stops after "
+            f"{model.horizon} steps"
+            + (
+                "."
+                if model.is_staged
+                else "; use model.replace(horizon=None, terminal_value=None)."
+            )
+        )
+
+
+def goal_of(
+    model: Model,
+    *,
+    reach: Any = None,
+    avoid: Any = None,
+    buchi: Any = None,
+    cobuchi: Any = None,
+    priorities: Any = None,
+    automaton: Any = None,
+    labels: Mapping[str, Any] | None = None,
+    atoms: Mapping[str, Any] | None = None,
+) -> Goal:
+    """From the arguments of `jaxpomdp.decide`."""
+    goal = Goal.empty(model)
+    sets = {"reach": reach, "avoid": avoid, "buchi": buchi, "cobuchi": cobuchi}
+    masks = {
+        key: subset(key, given, model.states) for key, given in sets.items() if given is not None
+    }
+    aims = [key for key in masks if key != "avoid"]
+    aims += ["priorities"] * (priorities is not None) + ["automaton"] * (automaton is not None)
+    if len(aims) > 1 and aims != ["buchi", "cobuchi"]:
+        raise InputError(f"give {aims[0]} or {aims[-1]}, not both; an automaton can combine them.")
+    if automaton is None and (labels or atoms):
+        raise InputError("labels and atoms name an automaton's propositions, and none is given.")
+    never = goal.reach
+    goal = dataclasses.replace(goal, avoid=masks.get("avoid", never))
+    if automaton is not None:
+        automaton = automaton if isinstance(automaton, Automaton) else read_hoa(automaton)
+        return _reading(model, goal, automaton, labels or {}, atoms or {})
+    if "reach" in masks:
+        for state in np.flatnonzero(masks["reach"] & goal.avoid)[:1].tolist():
+            raise InputError(f"{model.states.describe(state)} is both to reach and to avoid.")
+        ones = goal.priorities + 1
+        return dataclasses.replace(goal, reach=masks["reach"], priorities=ones, kind="reach")
+    if masks and not aims:
+        return dataclasses.replace(goal, kind="safety")
+    if "buchi" in masks:
+        ranks = np.where(masks.get("cobuchi", never), 3, 1 + masks["buchi"])
+    else:
+        ranks = 0 + masks["cobuchi"] if "cobuchi" in masks else priorities_of(model, priorities)
+    return dataclasses.replace(goal, priorities=ranks)
+
+
+def priorities_of(model: Model, given: Any) -> np.ndarray:
+    """[S], the model's own by default."""
+    if given is not None:
+        return checked_priorities(given, model.states)
+    if model.priorities is None:
+        raise InputError(
+            "the model has atoms, which need an automaton to read them."
+            if model.atoms
+            else "the model has no priorities, so it needs an objective, such as states to reach."
+        )
+    return model.priorities
+
+
+def _reading(
+    model: Model,
+    goal: Goal,
+    automaton: Automaton,
+    labels: Mapping[str, Any],
+    atoms: Mapping[str, Any],
+) -> Goal:
+    for what, given in ("labels", labels), ("atoms", atoms):
+        if not isinstance(given, Mapping):
+            raise InputError(f"{what} must be a dictionary by the names of propositions.")
+        for name in [name for name in given if name not in automaton.propositions][:1]:
+            known = ", ".join(map(repr, automaton.propositions)) or "none"
+            raise InputError(f"{what}: the automaton has no proposition {name!r}; it has {known}.")
+    own = {f"p{number}": listed for number, listed in model.atoms.items()}
+    by_state, by_observation = goal.state_letters.copy(), goal.observation_letters.copy()
+    reads_states = False
+    for bit, name in enumerate(automaton.propositions):
+        is_state, is_observation = name in labels, name in atoms
+        if not (is_state or is_observation):
+            is_state = name not in own and name in model.states.positions
+            is_observation = name in own or name in model.observations.positions
+        if is_state == is_observation:
+            raise InputError(
+                f"the proposition {name!r} "
+                + ("could mean states or observations" if is_state else "is not in the model")
+                + "; give its states as a label, or its observations as an atom."
+            )
+        if is_state:
+            by_state[subset(f"label {name!r}", labels.get(name, name), model.states)] += 1 << bit
+        else:
+            listed = atoms.get(name, own.get(name, name))
+            by_observation[subset(f"atom {name!r}", listed, model.observations)] += 1 << bit
+        reads_states |= is_state
+    return dataclasses.replace(
+        goal,
+        automaton=automaton,
+        state_letters=by_state,
+        observation_letters=by_observation,
+        reads_states=reads_states,
+    )
