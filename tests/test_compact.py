@@ -85,6 +85,12 @@ def test_tiger_compacts_to_five_nodes(tiger, solved_tiger, tmp_path):
     assert (again.num_nodes, again.loss) == (5, 0)
 
 
+def test_only_five_of_exact_tigers_nine_nodes_can_be_reached(tiger):
+    policy = jp.solve(tiger, method="exact").policy
+    small = jp.compact(tiger, policy)
+    assert (len(policy.actions), small.num_nodes, small.loss) == (9, 5, 0)
+
+
 def test_nodes_that_are_alike_but_not_equal_are_dropped(tiger, solved_tiger):
     """Thirty copies in a row, which end in listening for ever, so that no two are equivalent."""
     five = jp.compact(tiger, solved_tiger).policy
@@ -163,7 +169,7 @@ def test_vectors_without_links(tiger, solved_tiger):
 
 
 def test_vectors_whose_beliefs_never_repeat(monkeypatch):
-    monkeypatch.setattr(unrolling, "_MOST_BELIEFS", 100)
+    monkeypatch.setattr(unrolling, "_MOST_BELIEFS", 40)
     model = build(informative(2, (3, 5, 4), 0.8), objective="cost")
     policy = jp.solve(model, max_rounds=3).policy
     small = jp.compact(model, jp.AlphaVectors(policy.vectors, policy.actions, objective="cost"))

@@ -98,7 +98,7 @@ def test_a_bad_fee_is_refused(fee):
 
 def test_the_bridge_is_worth_inspecting_in_both_ways():
     model = jp.load("bridge")
-    solution = jp.solve(model, gap=0.01)
+    solution = jp.solve(model, gap=0.1)
     assert (model.objective, solution.status) == ("cost", "gap")
     used = {
         node["action"]
@@ -108,5 +108,5 @@ def test_the_bridge_is_worth_inspecting_in_both_ways():
     for inspection in "look", "scan":
         cost = model.cost.copy()
         cost[model.actions.index(inspection)] += 1000
-        assert jp.solve(model.replace(cost=cost), gap=0.1).lower > solution.upper
-    assert jp.explain.value_of_information(model, gap=0.1).of_observations.lower > 10
+        assert jp.solve(model.replace(cost=cost), gap=0.5).lower > solution.upper
+    assert jp.explain.value_of_information(model, gap=2).of_observations.lower > 10

@@ -17,7 +17,7 @@ _BY_EYE = [[0, 0.75, 0.2, 0.05, 0], [0, 0.3, 0.5, 0.2, 0], [0, 0.1, 0.35, 0.55, 
 _BY_SCAN = [[0, 0.97, 0.03, 0, 0], [0, 0.04, 0.93, 0.03, 0], [0, 0, 0.04, 0.96, 0], _COLLAPSE]
 
 
-def bridge(*, discount: float = 0.95) -> Model:
+def bridge(*, discount: float = 0.9) -> Model:
     """A new bridge goes from sound to worn, cracked and failed. Only a failure shows by itself.
 
     Each year its owner waits, takes a cheap look, pays for an accurate scan, patches it, which
@@ -27,9 +27,9 @@ def bridge(*, discount: float = 0.95) -> Model:
     choices = {  # the price, what it does, and what it shows
         "wait": (0, _AGEING, _UNSEEN),
         "look": (1, _AGEING, _BY_EYE),
-        "scan": (3, _AGEING, _BY_SCAN),
-        "patch": (25, _PATCHING, _UNSEEN),
-        "rebuild": (90, _REBUILDING, _UNSEEN),
+        "scan": (8, _AGEING, _BY_SCAN),
+        "patch": (50, _PATCHING, _UNSEEN),
+        "rebuild": (150, _REBUILDING, _UNSEEN),
     }
     prices, transition, observation = zip(*choices.values(), strict=True)
     return pomdp(

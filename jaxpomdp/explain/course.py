@@ -3,6 +3,7 @@
 A node's level is its number of steps left. Without a horizon every level is 1.
 """
 
+import copy
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,7 +14,7 @@ from jaxpomdp.explain.inputs import reward_unit
 from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import Blocks, Layout, Opening, Points
 from jaxpomdp.policy.certificate import lawful_nodes
-from jaxpomdp.policy.evaluation import Evaluation, layers
+from jaxpomdp.policy.evaluation import Evaluation, layers, pass_work
 from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.policy.layers import layers_of, published
@@ -22,6 +23,8 @@ from jaxpomdp.policy.publishing import Publisher
 from jaxpomdp.policy.steps import Steps
 
 _PRECISION = 1e-11  # of an evaluation, in units of reward
+_ROUGH = 1e-4  # the same while searching, as a share of the value
+_CALL = 3e-4  # nominal seconds that a search spends on a layer, whatever its size
 _NEGLIGIBLE = 1e-9  # a relative change of value that counts as none
 
 
@@ -34,6 +37,7 @@ class Course:
         )
         exact = self._blocks.exact
         self.discount, self._unit = exact.discount, reward_unit(model)
+        self._precision = _PRECISION * self._unit
         self.opening = Opening.of(exact, layout)
         self.top = self._steps.left_at(self.opening) if self._steps else 1  # the opening's level
         self.is_real = layout.states >= 0  # [X, W]
@@ -51,7 +55,14 @@ class Course:
         return levels * self.layout.count + nodes.blocks
 
     def tolerance(self, value: float) -> float:
-        return _NEGLIGIBLE * (abs(value) + self._unit)
+        return max(_NEGLIGIBLE * (abs(value) + self._unit), self._precision)
+
+    def rough(self, value: float) -> "Course":
+        """The same, with quicker evaluations for comparing graphs of about this value."""
+        rough = copy.copy(self)
+        if not self._steps:
+            rough._precision = _ROUGH * (abs(value) + self._unit)
+        return rough
 
     def layers(self, nodes: Nodes, levels: np.ndarray) -> list[tuple[int, np.ndarray]]:
         """The nodes that act, with their level, in groups that follow those they link back to."""
@@ -72,23 +83,28 @@ class Course:
             signals = blocks.branches.signals[forecast.branches]
             yield batch.start + forecast.owners, signals, blocks.joint(forecast)
 
-    def evaluate(self, nodes: Nodes, levels: np.ndarray) -> None:
-        """Replace the vectors, which are a first guess, by the values of following the links."""
-        is_done = levels == 0
+    def evaluate(self, nodes: Nodes, levels: np.ndarray) -> float:
+        """Replace the vectors, which are a first guess, by the values of following the links.
+
+        Returns the nominal seconds that this took.
+        """
+        is_done, work = levels == 0, 0.0
         if not self._steps:
             # Only what cycles lead to needs more than one pass.
             ahead = nodes.links[nodes.links >= np.arange(len(levels))[:, None]]
             is_done[reachable(nodes.links, np.unique(ahead))] = True
             core = kept_nodes(nodes, is_done)
-            precision = _PRECISION * self._unit * (1 - self.discount)
-            for _ in Evaluation(self._blocks, core).passes(precision):
-                pass
+            evaluation = Evaluation(self._blocks, core)
+            for _ in evaluation.passes(self._precision * (1 - self.discount)):
+                work += evaluation.work_per_pass
             nodes.vectors[is_done] = core.vectors
         for level, group in self.layers(nodes, levels):
             group = group[~is_done[group]]
             for batch in batches(len(group), self.layout.width):
                 choices = (column[group[batch]] for column in nodes[1:])
                 nodes.vectors[group[batch]] = self.blocks(level).back_up(nodes.vectors, *choices)
+                work += _CALL + pass_work(self._blocks, len(group[batch]), 0)
+        return work
 
     def read(self, policy: PolicyGraph | HorizonPolicy) -> tuple[Nodes, np.ndarray]:
         """The nodes that lie in blocks, and their levels."""

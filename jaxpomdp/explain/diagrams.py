@@ -26,7 +26,7 @@ class Choice(NamedTuple):
 
 class Diagram(NamedTuple):
     model: Model
-    count: int  # of all nodes, reachable or not
+    num_nodes: int  # reachable or not
     starts: list[Edge]
     nodes: dict[int, dict[int, Choice]]  # by number, then by action
     is_random: bool = False
@@ -34,7 +34,7 @@ class Diagram(NamedTuple):
     @classmethod
     def of_graph(cls, graph: Graph, count: int) -> "Diagram":
         """Of one that is stored by its observed states, if it has any."""
-        course, (_, homes, actions, links), _, entry, reach = graph
+        course, (_, homes, actions, links), _, entry, reach, _ = graph
         model, opening = course.model, course.opening
         seen: Any = np.full(course.layout.count, None)
         if model.observed is not None:
@@ -60,7 +60,7 @@ class Diagram(NamedTuple):
             starts = map(Edge, seen[homes[roots]].tolist(), [None] * len(roots), roots)
             return cls(model, count, list(starts), nodes)
         firsts = opening.signals[opening.options == entry.option].tolist()
-        going = zip(firsts, roots, entry.goes_on(course).any(axis=1), strict=True)
+        going = zip(firsts, roots, map(np.any, entry.goes_on(course)), strict=True)
         first = [Edge(None, signal, root if goes_on else None) for signal, root, goes_on in going]
         nodes[count - 1] = {entry.option: Choice(1.0, first)}
         return cls(model, count, [Edge(None, None, count - 1)], nodes)

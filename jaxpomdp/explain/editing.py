@@ -3,6 +3,8 @@
 Each change is a first-order guess, so the changed graph is evaluated before it is believed.
 """
 
+import math
+
 import numpy as np
 
 from jaxpomdp.arrays import best_by_label, grouped
@@ -20,7 +22,7 @@ _TRIES = 3  # at an improvement, each on a quarter of the nodes of the last
 class Editor:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        course, nodes, levels, entry, reach = graph
+        course, nodes, levels, entry, reach, _ = graph
         self.visits = visits(course, nodes, levels, entry)  # [K, W]
         self.places = course.places(nodes, levels)
         self.ranked = np.lexsort((-self.visits.sum(axis=1), ~reach.nodes))  # busiest first
@@ -70,22 +72,24 @@ class Editor:
 
     def improved(self, most: int) -> Graph | None:
         """A better graph of at most so many nodes, by backing nodes up; None if none is found."""
-        course, nodes, levels, _, reach = graph = self.graph
+        course, nodes, levels, _, reach, _ = graph = self.graph
         actions, links, gains = nodes.actions.copy(), nodes.links.copy(), np.zeros(len(levels))
         busy = np.flatnonzero(self.is_busy & reach.nodes)
         for level, places in grouped(levels[busy]):
             group = busy[places]
             points, blocks = self._beliefs(group), course.blocks(level)
             q_values, rows = blocks.rewards(points), np.arange(len(group))
-            options = blocks.allowed[points.blocks].nonzero()
-            futures, best = self._best_links(level, points, *options, self.is_busy)
-            q_values[options] += course.discount * futures
+            which, options = np.nonzero(blocks.allowed[points.blocks])
+            futures, best = self._best_links(level, points, which, options, self.is_busy)
+            q_values[which, options] += course.discount * futures
             actions[group] = chosen = q_values.argmax(axis=1)
-            links[group] = best[options[1] == chosen[options[0]]]
+            links[group] = best[options == chosen[which]]
             held = (points.weights * nodes.vectors[group]).sum(axis=1)
             gains[group] = (q_values[rows, chosen] - held) * self.visits[group].sum(axis=1)
-        hopeful = np.argsort(-gains)[: np.count_nonzero(gains > graph.tolerance)]
-        for count in dict.fromkeys(-(-len(hopeful) // 4**n) for n in range(_TRIES) if len(hopeful)):
+        hopeful = np.argsort(-gains)[: np.count_nonzero(gains > graph.tolerance / len(gains))]
+        for count in dict.fromkeys(
+            math.ceil(len(hopeful) / 4**n) for n in range(_TRIES) if len(hopeful)
+        ):
             changed = nodes._replace(actions=nodes.actions.copy(), links=nodes.links.copy())
             at = hopeful[:count]
             changed.actions[at], changed.links[at] = actions[at], links[at]

@@ -1,5 +1,6 @@
 """Where a graph goes from the start: which nodes and links can be used, and how much."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from jaxpomdp.explain.course import Course
 from jaxpomdp.model.blocks import Points
 from jaxpomdp.policy.nodes import Nodes
 
-_MOST_SWEEPS = 60
+_MOST_STEPS = 150  # that `visits` follows without a horizon
+_MOVED = 256  # nodes in each of those
 _LEFT_OVER = 1e-2  # the discounted weight that `visits` may leave uncounted
 
 
@@ -40,7 +42,7 @@ def explored(course: Course, nodes: Nodes, levels: np.ndarray, entry: Entry) -> 
     """Tracks the states that each node can be in, so a signal that those rule out leads nowhere."""
     support, starts = np.zeros(nodes.vectors.shape, bool), entry.goes_on(course)
     np.logical_or.at(support, entry.roots, starts)
-    has_grown = support.any(axis=1)
+    has_grown = np.asarray(support.any(axis=1))
     live, possible = np.zeros((2, *nodes.links.shape), bool)
     layers = course.layers(nodes, levels)[::-1]
     while has_grown.any():
@@ -61,7 +63,7 @@ def explored(course: Course, nodes: Nodes, levels: np.ndarray, entry: Entry) -> 
                     targets, sums = _summed(nodes.links[cells], arrivals)
                     has_grown[targets] |= ((sums > 0) & ~support[targets]).any(axis=1)
                     support[targets] |= sums > 0
-    is_reached = support.any(axis=1)
+    is_reached = np.asarray(support.any(axis=1))
     if course.opening.signals is None:  # even an episode that is over at once has a first node
         is_reached[entry.roots] = True
     return Reach(is_reached, live, possible)
@@ -71,22 +73,29 @@ def visits(course: Course, nodes: Nodes, levels: np.ndarray, entry: Entry) -> np
     """[K, W]: roughly, the discounted chance of being at each node in each state."""
     counted, waiting = np.zeros((2, *nodes.vectors.shape))
     np.add.at(waiting, entry.roots, entry.points(course).weights)
-    layers = course.layers(nodes, levels)[::-1]
-    for _ in range(_MOST_SWEEPS):
-        for level, group in layers:
-            weights = waiting[group] * course.goes_on[nodes.blocks[group]]
-            waiting[group] = 0
-            counted[group] += weights
-            points = Points(nodes.blocks[group], course.discount * weights)
-            (moving,) = (points.weights.any(axis=1) & (course.below(level) > 0)).nonzero()
-            for owners, signals, joint in course.branches(
-                level, points, moving, nodes.actions[group[moving]], every=False
-            ):
-                targets, sums = _summed(nodes.links[group[moving[owners]], signals], joint.weights)
-                waiting[targets] += sums
-        if waiting.sum() <= _LEFT_OVER:
-            break
-    return counted + waiting
+    masses = waiting.sum(axis=1)
+
+    def heaviest() -> Iterator[tuple[int, np.ndarray]]:
+        for _ in range(_MOST_STEPS):
+            if masses.sum() > _LEFT_OVER:
+                (held,) = masses.nonzero()
+                yield 1, held[np.argsort(-masses[held])[:_MOVED]]
+
+    has_horizon = course.model.horizon is not None
+    for level, group in course.layers(nodes, levels)[::-1] if has_horizon else heaviest():
+        weights = waiting[group] * course.goes_on[nodes.blocks[group]]
+        waiting[group] = masses[group] = 0
+        counted[group] += weights
+        points = Points(nodes.blocks[group], course.discount * weights)
+        moving = np.flatnonzero(points.weights.any(axis=1) & (course.below(level) > 0))
+        for owners, signals, joint in course.branches(
+            level, points, moving, nodes.actions[group[moving]], every=False
+        ):
+            targets, sums = _summed(nodes.links[group[moving[owners]], signals], joint.weights)
+            waiting[targets] += sums
+            masses[targets] += sums.sum(axis=1)
+    counted += waiting
+    return counted
 
 
 def _summed(targets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

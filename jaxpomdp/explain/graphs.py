@@ -20,6 +20,7 @@ class Graph(NamedTuple):
     levels: np.ndarray  # [K], rising
     entry: Entry
     reach: Reach
+    work: float  # nominal seconds of its evaluation
 
     @property
     def value(self) -> float:
@@ -67,8 +68,7 @@ def trimmed(course: Course, nodes: Nodes, levels: np.ndarray, entry: Entry) -> G
     reach = Reach(reach.nodes[is_kept], followed[is_kept] >= 0, reach.possible[is_kept])
     entry = entry._replace(roots=(is_kept.cumsum() - 1)[heirs[entry.roots]])
     nodes, levels = kept_nodes(nodes._replace(links=links), is_kept), levels[is_kept]
-    course.evaluate(nodes, levels)
-    return Graph(course, nodes, levels, entry, reach)
+    return Graph(course, nodes, levels, entry, reach, course.evaluate(nodes, levels))
 
 
 def rooted(graph: Graph) -> Graph:
@@ -81,9 +81,19 @@ def rooted(graph: Graph) -> Graph:
         graph = trimmed(course, nodes, levels, entry)
 
 
+def roughly(graph: Graph) -> Graph:
+    """Graphs that are made from the result are evaluated quickly, to a few digits."""
+    return graph._replace(course=graph.course.rough(graph.value))
+
+
 def settled(course: Course, nodes: Nodes, levels: np.ndarray) -> Graph:
     """From a closed graph whose vectors are only a guess."""
     return rooted(trimmed(course, nodes, levels, best_entry(course, nodes, levels)))
+
+
+def exactly(course: Course, graph: Graph) -> Graph:
+    """Undoes `roughly`, given the first graph's course."""
+    return rooted(trimmed(course, graph.nodes, graph.levels, graph.entry))
 
 
 def first_in_place(places: np.ndarray, order: np.ndarray) -> np.ndarray:

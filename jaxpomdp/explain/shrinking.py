@@ -1,29 +1,36 @@
 """Dropping the nodes that other nodes can best stand in for."""
 
+import math
+
 import numpy as np
 
 from jaxpomdp.arrays import grouped
 from jaxpomdp.bounds.pessimistic import promising_actions
 from jaxpomdp.explain.editing import BUSIEST, Editor, improved, repeating
-from jaxpomdp.explain.graphs import Graph
+from jaxpomdp.explain.graphs import Graph, exactly, roughly
 
-_LAST_ROUNDS = 20  # of improvement, once a graph is within its cap
+_LAST_ROUNDS = 10  # of improvement, once a graph is within its cap
+_SPARE = 256  # nodes beyond the cap that the first cut leaves
+_CHEAP = 0.05  # nominal seconds to evaluate a graph that is worth cutting in small steps
 _FEW_ACTIONS = 8
+_MEDIUM = 1000  # nodes; a larger graph gets one try at dropping the redundant ones
 _SMALL = 200  # nodes; a larger graph is only worth another round while it shrinks by a tenth
 
 
 def without_redundant(graph: Graph) -> Graph:
     """Drops nodes for as long as the exact value does not fall."""
-    floor = graph.value - graph.tolerance
+    course, floor = graph.course, graph.value - graph.tolerance
     while True:
-        editor = Editor(graph)
+        editor = Editor(roughly(graph))
         order, losses = _dropping_order(editor)
         free = order[losses <= graph.tolerance / len(graph.levels)]
-        # A large graph gets one try, on all but its busiest nodes: any other costs too much.
-        shares = [1] if graph.size > BUSIEST else [1, 2, 8]
-        counts = dict.fromkeys(-(-len(free) // share) for share in shares if len(free))
+        shares = [1, 2, 8] if graph.size <= _MEDIUM else [1]
+        counts = dict.fromkeys(math.ceil(len(free) / share) for share in shares if len(free))
         tries = (editor.without(free[:count]) for count in counts)
-        smaller = next((new for new in tries if new.value >= floor and new.size < graph.size), None)
+        checked = (exactly(course, new) for new in tries if new.value + new.tolerance >= floor)
+        smaller = next(
+            (new for new in checked if new.value >= floor and new.size < graph.size), None
+        )
         if smaller is None:
             return graph
         if smaller.size > max(_SMALL, 0.9 * graph.size):
@@ -33,22 +40,34 @@ def without_redundant(graph: Graph) -> Graph:
 
 def capped(graph: Graph, most: int) -> Graph:
     """The best graph found of at most so many nodes; failing that, the smallest."""
-    model = graph.course.model
+    course, model = graph.course, graph.course.model
     actions = [*range(model.num_actions)]
     if len(actions) > _FEW_ACTIONS:
         actions = promising_actions(model.at(0).exact)
-    while graph.size > most:
-        editor, excess = Editor(graph), graph.size - most
-        order, losses = _dropping_order(editor)
-        if not order.size:
-            break
-        count = max((excess + 1) // 2, min(excess, np.count_nonzero(losses == -np.inf)))
-        graph = editor.without(order[:count])
-        graph = improved(graph, max(most, graph.size), _LAST_ROUNDS if graph.size <= most else 1)
+    graph = _cut(roughly(graph), most)
     # What is left of a good graph can be worse than one that never looks.
     rivals = [graph, *(repeating(graph, action) for action in actions)]
     best = min(rivals, key=lambda rival: (max(rival.size, most), -rival.value))
-    return graph if best is graph else improved(best, most, _LAST_ROUNDS)
+    if best is not graph:
+        best = improved(best, most, _LAST_ROUNDS)
+    return _cut(exactly(course, best), most)  # exact values may choose a start that reaches more
+
+
+def _cut(graph: Graph, most: int) -> Graph:
+    """Drops a part of the excess at a time, and mends the rest."""
+    while graph.size > most:
+        editor, excess = Editor(graph), graph.size - most
+        order, _ = _dropping_order(editor)
+        if not order.size:
+            break
+        share = 6 if graph.work < _CHEAP else 2
+        surplus = graph.size - max(most, min(most + _SPARE, BUSIEST))
+        graph = editor.without(order[: max(math.ceil(excess / share), surplus)])
+        if graph.size <= most:
+            return improved(graph, most, _LAST_ROUNDS)
+        if graph.work < _CHEAP or graph.size <= 1.5 * most:
+            graph = improved(graph, graph.size, 1)
+    return graph
 
 
 def _dropping_order(editor: Editor) -> tuple[np.ndarray, np.ndarray]:

@@ -41,7 +41,7 @@ def split(course: Course, policy: PolicyGraph) -> Graph:
         frontier = np.setdiff1d(successors(frontier)[1], pairs)
         pairs = np.union1d(pairs, frontier)
     (sources, homes), (cells, reached, is_lawful) = np.divmod(pairs, count), successors(pairs)
-    vectors = policy.vectors[sources[:, None], course.layout.states[homes]].astype(float)
+    vectors = np.asarray(policy.vectors[sources[:, None], course.layout.states[homes]], float)
     nodes = Nodes(vectors, homes, actions[sources], blank_links(blocks, len(pairs)))
     nodes.links[cells] = pairs.searchsorted(reached)
     levels, entry = np.ones_like(pairs), Entry(0, pairs.searchsorted(roots))

@@ -10,7 +10,7 @@ from jaxpomdp.arrays import best_by_label, best_on_host, grouped
 from jaxpomdp.errors import InputError
 from jaxpomdp.explain.course import Course
 from jaxpomdp.explain.editing import improved
-from jaxpomdp.explain.graphs import Graph, entry_among, rooted, trimmed
+from jaxpomdp.explain.graphs import Graph, entry_among, exactly, rooted, roughly, trimmed
 from jaxpomdp.model.blocks import Points
 from jaxpomdp.policy.nodes import Nodes, blank_links, renumbered
 from jaxpomdp.policy.vectors import AlphaVectors
@@ -29,7 +29,7 @@ def unrolled(course: Course, policy: AlphaVectors) -> tuple[Graph, float]:
         raise InputError("the policy has no vector whose action is allowed at the start.")
     roots = unroller.admit(opening.points, opening.weights)
     while unroller.size < min(_MOST_BELIEFS, _MOST_FLOATS // width) and unroller.chances.any():
-        cells, points, chances = unroller.follow(min(_WAVE, np.count_nonzero(unroller.chances)))
+        cells, points, chances = unroller.follow(min(_WAVE, int((unroller.chances > 0).sum())))
         targets = unroller.admit(points, chances)
         unroller.links[cells] = targets
     is_faithful = not unroller.chances.any()
@@ -49,7 +49,7 @@ def unrolled(course: Course, policy: AlphaVectors) -> tuple[Graph, float]:
     if opening.signals is not None:
         claim = float(policy.best(course.model.exact.start)[0])
     if not is_faithful and graph.value < claim - graph.tolerance:
-        graph = improved(graph, len(graph.levels) + 1, _ROUNDS)
+        graph = exactly(course, improved(roughly(graph), len(graph.levels) + 1, _ROUNDS))
     return graph, claim
 
 
@@ -65,7 +65,7 @@ def best_allowed(
         if usable.size:
             states = course.layout.states[block]
             vectors = stored.narrow[usable] if stored else policy.vectors[np.ix_(usable, states)]
-            values[rows], best = best_on_host(points.weights[rows], vectors)
+            values[rows], best = best_on_host(points.weights[rows], np.asarray(vectors))
             winners[rows] = usable[best]
     return values, winners
 

@@ -58,7 +58,7 @@ def _labels(given: Any, count: int) -> dict[int, str]:
 
 
 def dot(diagram: Diagram, labels: Any) -> str:
-    model, texts = diagram.model, _labels(labels, diagram.count)
+    model, texts = diagram.model, _labels(labels, diagram.num_nodes)
     quoted = functools.cache(_quoted)
     lines, has_end = [_DOT_HEAD], False
 
@@ -123,7 +123,7 @@ def _quoted(*lines: str) -> str:
 
 
 def named_json(diagram: Diagram, labels: Any, value: float | None = None) -> str:
-    model, texts = diagram.model, _labels(labels, diagram.count)
+    model, texts = diagram.model, _labels(labels, diagram.num_nodes)
     observations, seen = (
         list(map(str, model.observations)),
         list(map(str, model.observed_states or ())),
