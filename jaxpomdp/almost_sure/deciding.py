@@ -21,7 +21,7 @@ from jaxpomdp.almost_sure.verdicts import RULES, Verdict
 from jaxpomdp.model import Model
 from jaxpomdp.policy.controller import Controller
 
-# A check whose result is only reported gets this share of `max_pairs`, and so many links a pair.
+# What is only reported gets this share of `max_pairs`, and so many links a pair.
 _REPORTING_SHARE, _REPORTING_LINKS = 10, 25
 
 
@@ -55,7 +55,7 @@ def decide(
         automaton: a deterministic parity automaton that must accept: a HOA file, such text, or
             an `almost_sure.Automaton`.
         labels, atoms: {proposition: states} and {proposition: observations}, for the automaton.
-            By default a proposition is one of the model's atoms, or a state's or observation's name.
+            By default a proposition is an atom of the model, or a state's or observation's name.
         max_supports, max_pairs, max_links: caps on a support MDP, on the check for weak revealing,
             and on the links of any one graph.
     """
@@ -144,13 +144,16 @@ class Game:
             self._weak = Check.capped(error)
         return self._weak
 
+    def _brief(self) -> Caps:
+        pairs = -(-self.caps.pairs // _REPORTING_SHARE)
+        spent = 0 if self.built is None else max(len(self.built.members), len(self.built.targets))
+        links = min(self.caps.links, spent + _REPORTING_LINKS * pairs)
+        return self.caps._replace(pairs=pairs, links=links)
+
     def reported_weak(self) -> Check:
         if self._weak is not None:
             return self._weak
-        pairs = -(-self.caps.pairs // _REPORTING_SHARE)
-        links = _REPORTING_LINKS * pairs + (0 if self.built is None else len(self.built.members))
-        links += 0 if self.built is None else len(self.built.targets)
-        check = self.weak(self.caps._replace(pairs=pairs, links=min(self.caps.links, links)))
+        check = self.weak(self._brief())
         if check.holds is None and self.strong.holds is not None:
             reason = "the verdict does not need this check, and a brief try did not settle it."
             return dataclasses.replace(check, reason=reason)
@@ -165,7 +168,7 @@ class Game:
         ranks = normalised(self.arena.priorities)
         if ranks.min() == ranks.max():
             with self._skipped_at_cap():
-                self.graph()  # to report its size
+                self.graph(self._brief())  # to report its size
             if ranks[0]:
                 return _Outcome("constant", "lose")
             return self._proven(_Outcome("constant", "win", random_play(self.model)))
@@ -236,6 +239,6 @@ class Game:
 
 
 def _guesses(graph: SupportMDP, extended: MDP, hopeful: Region) -> list[np.ndarray]:
-    """What wins the extension, and all that does not lose it. Only a certificate makes them wins."""
+    """What wins the extension, and all that does not lose it. Both are only candidates."""
     harmless = extended.staying(hopeful.winning)[1]
     return [choices_of(graph, hopeful.actions), harmless[: len(graph.owners)]]

@@ -161,10 +161,10 @@ class _Reader:
         self._levels.append(([], condition[0] == "t"))
 
     def _priority(self, marks: set[int]) -> int:
-        for depth, (sets, wins) in enumerate(self._levels, 1):
-            if depth == len(self._levels) or any((n in marks) != negated for n, negated in sets):
-                break
-        return 2 * (len(self._levels) - depth) + (not wins)
+        for depth, (sets, wins) in enumerate(self._levels[:-1], 1):
+            if any((number in marks) != is_negated for number, is_negated in sets):
+                return 2 * (len(self._levels) - depth) + (not wins)
+        return int(not self._levels[-1][1])
 
     def _label(self) -> Any:
         """A function that gives the label, since an alias may come before the propositions."""

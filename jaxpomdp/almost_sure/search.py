@@ -68,7 +68,7 @@ def flooded(graph: scipy.sparse.csr_array, roots: np.ndarray) -> np.ndarray:
 
 
 class Numbering:
-    """Numbers int64 keys from 0 as they come: a hash table that probes for a whole array at once."""
+    """Numbers int64 keys from 0 as they come: a hash table that probes a whole array at once."""
 
     def __init__(self) -> None:
         self.count, self.keys, self._slots = 0, np.empty(0, np.int64), np.empty(0, np.int32)

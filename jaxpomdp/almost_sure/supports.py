@@ -85,7 +85,7 @@ class Explorer:
         return self._numbered(np.arange(len(places)), places // 64, _bit(places))
 
     def graph(self, caps: Caps) -> SupportMDP:
-        """All that the supports so far lead to. Nodes and choices keep their numbers as it grows."""
+        """All that the supports so far lead to. Nodes and choices keep their numbers later."""
         while True:
             caps.require("supports", len(self._numbers), _GRAPH)
             caps.require("links", max(self._num_links, self._num_members), _GRAPH)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gzip
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ MAX_BYTES = 1 << 30  # after decompression
 # Begins the file of a cost model, since SARSOP maximises whatever the file says.
 NEGATED_COSTS = "The rewards are negated costs."
 _SAYS_NEGATED_COSTS = re.compile(r"[\s#]*" + r"\s+".join(NEGATED_COSTS[:-1].split()), re.IGNORECASE)
+_POSITIVE = re.compile(r"\+?[0.]*[1-9]")
 _GZIP_MAGIC = b"\x1f\x8b"
 _READ_BYTES = 1 << 22
 _QUOTED_LENGTH = 60
@@ -25,6 +27,12 @@ def shortened(text: str) -> str:
 def quoted(text: str) -> str:
     """A user's text for a message: short, with control characters escaped."""
     return repr(shortened(text))
+
+
+def number_in(word: str) -> float:
+    """A positive number stays positive, however small: what has a chance must keep one."""
+    value = float(word)
+    return math.ulp(0) if not value and _POSITIVE.match(word) else value
 
 
 def says_negated_costs(text: str) -> bool:

@@ -3,14 +3,13 @@
 import collections
 import contextlib
 import itertools
-import math
 import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from jaxpomdp.errors import InputError, file_error
-from jaxpomdp.formats.text import quoted, shortened
+from jaxpomdp.formats.text import number_in, quoted, shortened
 from jaxpomdp.model import Names
 from jaxpomdp.model.checks import MAX_MAGNITUDE
 
@@ -22,7 +21,6 @@ _PIECE_LENGTH = 1 << 16  # characters split at a time, so that few strings are a
 _COMMENT = re.compile(r"#[^\n]*")
 _SPACE = re.compile(r"\s")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
-_POSITIVE = re.compile(r"\+?[0.]*[1-9]")
 _DETACHED_SIGN = re.compile(r"(?<!\S)([+-])(\s+)([0-9.]\S*)")
 
 
@@ -41,7 +39,7 @@ class Tokens:
             self._id_of, self._ids = _intern(self._text)
         self._words = list(self._id_of)  # [W]
         self._numbers = np.array(  # [W] NaN for a word that is no number
-            [_value(word) if _NUMBER.fullmatch(word) else np.nan for word in self._words]
+            [number_in(word) if _NUMBER.fullmatch(word) else np.nan for word in self._words]
         )
         self._integers = np.array(  # [W]
             [int(word) if is_integer(word) else _UNKNOWN for word in self._words], np.int64
@@ -112,12 +110,6 @@ class Tokens:
             yield
         except InputError as error:
             raise self.error(position, error) from None
-
-
-def _value(number: str) -> float:
-    """A positive number stays positive, however small: what has a chance must keep one."""
-    value = float(number)
-    return math.ulp(0) if not value and _POSITIVE.match(number) else value
 
 
 def is_integer(word: str) -> bool:

@@ -9,7 +9,7 @@ from xml.parsers import expat
 import numpy as np
 
 from jaxpomdp.errors import InputError, file_error, printable
-from jaxpomdp.formats.text import quoted, shortened
+from jaxpomdp.formats.text import number_in, quoted, shortened
 from jaxpomdp.model.checks import MAX_MAGNITUDE
 
 _OPENS_WITH_TAG = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*<")  # past any byte-order mark
@@ -156,7 +156,7 @@ class Document:
 
 def _number(word: str) -> float:
     try:
-        return float(word)
+        return number_in(word)
     except ValueError:
         return np.nan
 
