@@ -2,7 +2,7 @@
 
 from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import Layout
-from jaxpomdp.solvers.exact.horizons import solve_horizon
+from jaxpomdp.solvers.exact.horizons import HorizonRun
 from jaxpomdp.solvers.exact.iteration import ValueIteration
 from jaxpomdp.solvers.exact.policy_iteration import PolicyIteration
 from jaxpomdp.solvers.run import Settings
@@ -17,7 +17,7 @@ def solve_exact(model: Model, settings: Settings, stopping: Stopping) -> Solutio
     # Blocks that were found from the start would leave out the beliefs that span them.
     layout = Layout.whole(model.num_states) if model.observed is None else model.layout
     if model.horizon is not None:
-        return solve_horizon(model, layout, settings, stopping)
+        return HorizonRun(model, layout, settings, stopping).to_end()
     model.require_discounted()
     return ValueIteration(model, model.blocks(layout), settings, stopping).to_end()
 

@@ -9,6 +9,9 @@ from jaxpomdp.solvers.stopping import Stopping
 _SCRATCH_SHARE = 1 / 4  # of the memory, for the linear programs in progress
 # For each place and link of a vector, with every working copy.
 _PLACE_BYTES, _LINK_BYTES = 64, 24
+_HANDOVER_SHARE = (
+    0.1  # of the time, in which the default method can make up for an unfinished solve
+)
 _TERMS_BETWEEN_CHECKS = 1 << 28
 
 
@@ -32,6 +35,8 @@ class Budget:
         self.held = 0  # vectors
         self.work, self.most_work = 0.0, np.inf
         self.reserve = 0.0  # seconds, for what must follow a halt
+        left = max(stopping.seconds_left, 0)
+        self.handover = _HANDOVER_SHARE * left if left < np.inf else 0.0  # seconds
 
     @property
     def seconds_left(self) -> float:

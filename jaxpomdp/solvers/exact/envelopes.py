@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpomdp.arrays import row_products
+from jaxpomdp.arrays import batches, grouped, row_products
 from jaxpomdp.bounds.ceiling import Ceiling
+from jaxpomdp.bounds.sawtooth import Sawtooth
 from jaxpomdp.model import Model, checks
 from jaxpomdp.model.blocks import Layout, Opening, Points
 from jaxpomdp.policy.nodes import Nodes
@@ -49,6 +50,34 @@ def block_sizes(layout: Layout) -> list[int]:
     return np.count_nonzero(layout.states >= 0, axis=1).tolist()
 
 
+def nearest(nodes: Nodes, others: Nodes, layout: Layout) -> np.ndarray:
+    """For each node, the other in its block whose slope is most alike. With the same slope, one of
+    the two would beat the other in every state."""
+
+    def slopes(some: Nodes) -> np.ndarray:
+        is_real, centred = layout.states[some.blocks] >= 0, some.vectors - others.vectors[0]
+        return (centred - centred.mean(axis=1, where=is_real, keepdims=True)) * is_real
+
+    own, theirs, members = slopes(nodes), slopes(others), dict(grouped(others.blocks))
+    found = np.empty(len(own), np.intp)
+    for block, rows in grouped(nodes.blocks):
+        targets = theirs[members[block]]
+        for at in batches(len(rows), len(targets)):
+            found[rows[at]] = members[block][_nearest_rows(own[rows[at]], targets)]
+    return found
+
+
+def _nearest_rows(points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """A product narrows the choice, but cannot tell apart targets that share half their digits."""
+    squares = row_products(targets, targets)
+    scores = squares - 2 * points @ targets.T
+    noise = 1e-13 * (squares.max() + row_products(points, points))
+    close = np.nonzero(scores <= (scores.min(axis=1) + noise)[:, None])
+    scores[:] = np.inf
+    scores[close] = np.square(points[close[0]] - targets[close[1]]).sum(axis=1)
+    return scores.argmin(axis=1)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Roof:
     """The optimal reward is at most `slack` above the best of the nodes."""
@@ -73,7 +102,7 @@ class RoofBound:
     """The tightest of some bounds on the optimal reward, in the model's own sense."""
 
     model: Model
-    roofs: tuple[Roof | Ceiling, ...] = dataclasses.field(repr=False)
+    roofs: tuple[Roof | Ceiling | Sawtooth, ...] = dataclasses.field(repr=False)
 
     def value(self, belief: Any) -> np.ndarray:
         """The bound at concrete [..., S] beliefs: [...]."""

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxpomdp.arrays import best_by_label, summed_by
+from jaxpomdp.arrays import summed_by
 from jaxpomdp.model.blocks import Blocks, Layout, Points
 from jaxpomdp.policy.certificate import lower_to_truth
 from jaxpomdp.policy.evaluation import Evaluation
 from jaxpomdp.policy.nodes import Nodes, reachable, renumbered
 from jaxpomdp.solvers.exact.budget import Budget
-from jaxpomdp.solvers.exact.envelopes import Envelope
+from jaxpomdp.solvers.exact.envelopes import Envelope, nearest
 from jaxpomdp.solvers.exact.plans import Plans
 from jaxpomdp.solvers.exact.pruning import prune
 
@@ -79,10 +79,10 @@ class Graph(NamedTuple):
 
         That loses nothing, and closes cycles that evaluation then gains from.
         """
-        nodes, nearest = self.nodes, self._nearest_roots()
+        nodes, roots = self.nodes, self._nearest_roots()
         is_spare = self.layout.states[nodes.blocks] < 0
-        is_beaten = ((nodes.vectors[nearest] >= nodes.vectors) | is_spare).all(axis=1)
-        return self._relinked(np.where(is_beaten, nearest, np.arange(self.size)))
+        is_beaten = ((nodes.vectors[roots] >= nodes.vectors) | is_spare).all(axis=1)
+        return self._relinked(np.where(is_beaten, roots, np.arange(self.size)))
 
     def folded(self, depth: int) -> "Graph":
         """The nearest root takes over the links to nodes more than `depth` steps from any root.
@@ -108,15 +108,10 @@ class Graph(NamedTuple):
         return self._replace(nodes=nodes)
 
     def _nearest_roots(self) -> np.ndarray:
-        """[K] by slope, since a root with a node's own slope would beat it in every state."""
-        homes, is_real = self.nodes.blocks, self.layout.states[self.nodes.blocks] >= 0
-        slopes = self.nodes.vectors - self.nodes.vectors[self.roots[0]]
-        slopes = (slopes - slopes.mean(axis=1, where=is_real, keepdims=True)) * is_real
-        points = np.column_stack([slopes, np.ones(self.size)])
-        planes = np.column_stack([slopes[self.roots], -(slopes[self.roots] ** 2).sum(axis=1) / 2])
-        nearest = self.roots[best_by_label(points, homes, planes, homes[self.roots])[1]]
-        nearest[self.roots] = self.roots
-        return nearest
+        """[K]"""
+        targets = self.roots[nearest(self.nodes, self.top.nodes, self.layout)]
+        targets[self.roots] = self.roots
+        return targets
 
     def _relinked(self, targets: np.ndarray) -> "Graph":
         """Links to node k lead to `targets[k]`, and nodes that no root then reaches are dropped."""

@@ -10,16 +10,18 @@ from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import Layout, Opening
 from jaxpomdp.policy.layers import guaranteed, published, terminal_nodes
 from jaxpomdp.policy.steps import Steps
-from jaxpomdp.solvers.exact.backup import Backup
+from jaxpomdp.solvers.exact.backup import Backup, finest_tolerance, loss_per_tolerance
 from jaxpomdp.solvers.exact.budget import Budget, Halt
 from jaxpomdp.solvers.exact.envelopes import Envelope, Roof, RoofBound
-from jaxpomdp.solvers.finite import FiniteRun
+from jaxpomdp.solvers.exact.repeating import Repeater
+from jaxpomdp.solvers.finite.run import MAX_HORIZON, FiniteRun
 from jaxpomdp.solvers.reporting import Reporter
 from jaxpomdp.solvers.run import Settings
 from jaxpomdp.solvers.solution import Solution, Status
 from jaxpomdp.solvers.stopping import Stopping
 
-_SPARE_TIME = 0.1  # of the limit, in which the default method finds a policy if this one has not
+_FIRST_BOUNDS_WORK = 4e-3  # nominal seconds for each step, after which they are worth their cost
+_SETTLED_GROWTH = 1.1  # of the vectors in one step
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,76 +38,107 @@ class RoofsByStep:
         return RoofBound(self.model, (self.roofs[left],)).value(belief)
 
 
-def solve_horizon(model: Model, layout: Layout, settings: Settings, stopping: Stopping) -> Solution:
-    """The last steps alone say little about the start, so until all are solved the bounds and the
-    policy are those of the default method."""
-    quiet = settings._replace(callback=None, checkpointer=None)
-    first = FiniteRun(model, quiet, Stopping(None, 0, 0, max_rounds=0)).to_end()
-    reporter, steps = Reporter(model, stopping, None), Steps(model, layout)
-    reporter.record(*sorted([model.sign * first.lower, model.sign * first.upper]))
-    first = dataclasses.replace(first, trace=list(reporter.trace))
-    try:
-        roofs = _roofs(steps, settings, stopping, first)
-    except Halt as halt:
-        return _cut_short(model, settings, stopping, halt.status)
-    except KeyboardInterrupt:
-        return dataclasses.replace(first, status=Status.INTERRUPTED, seconds=stopping.seconds)
+class HorizonRun:
+    """The last steps alone say little about the start. So until all are solved, the bounds and the
+    policy are the default method's first ones."""
 
-    opening, layers = Opening.of(model.at(0).exact, layout), [roof.nodes for roof in roofs]
-    policy, floor = published(steps, opening, layers), guaranteed(steps, opening, layers)
-    ceiling = min(
-        roofs[-1].at_start(opening), max(model.sign * first.lower, model.sign * first.upper)
-    )
-    if floor < min(model.sign * first.lower, model.sign * first.upper):
-        reporter.trace.clear()  # the first policy was as good at the start, to within the gap
-    reporter.record(floor, ceiling)
-    if settings.checkpointer:
-        settings.checkpointer.write(policy, None)
-    return dataclasses.replace(
-        first,
-        lower=reporter.trace[-1].lower,
-        upper=reporter.trace[-1].upper,
-        status=Status.GAP if stopping.is_tight(floor, ceiling) else Status.STALLED,
-        policy=policy,
-        trace=reporter.trace,
-        seconds=stopping.seconds,
-        device="cpu",
-        rounds=steps.horizon,
-        backups=sum(len(layer.actions) for layer in layers[1:]),
-        num_beliefs=len(layers[-1].actions),
-        num_vectors=len(layers[-1].actions),
-        optimistic=RoofsByStep(model, roofs),
-    )
+    def __init__(
+        self, model: Model, layout: Layout, settings: Settings, stopping: Stopping
+    ) -> None:
+        require_count("to solve a model, its horizon", model.horizon, most=MAX_HORIZON)
+        self._model, self._settings, self._stopping = model, settings, stopping
+        self._steps, self._reporter = Steps(model, layout), Reporter(model, stopping, None)
+        self._budget = Budget(stopping, settings.memory, layout.width, model.num_signals)
+        self._budget.reserve = self._budget.handover
+        self._first: Solution | None = None
+        self._floor, self._ceiling = -np.inf, np.inf  # its bounds, as rewards
 
+    def to_end(self) -> Solution:
+        try:
+            return self._solved(self._roofs())
+        except Halt as halt:
+            status = halt.status
+        except KeyboardInterrupt:
+            self._stopping.is_interrupted = True
+        found = FiniteRun(self._model, self._settings, self._stopping).to_end()
+        # Bounds that have met at the start need not meet elsewhere, so the status is the limit.
+        status = Status.INTERRUPTED if self._stopping.is_interrupted else status
+        return dataclasses.replace(found, status=status)
 
-def _roofs(steps: Steps, settings: Settings, stopping: Stopping, first: Solution) -> list[Roof]:
-    """One for each count of steps left. Half of the gap is shared out among the backups."""
-    layout, discount = steps.layout, steps.exact(1).discount
-    budget = Budget(stopping, settings.memory, layout.width, steps.model.num_signals)
-    if np.isfinite(stopping.seconds_left):
-        budget.reserve = _SPARE_TIME * max(stopping.seconds_left, 0)
-    weight = (discount ** np.arange(steps.horizon)).sum()
-    backup, allowance = Backup(budget), stopping.target(first.lower, first.upper) / (2 * weight)
-    top, lost = Envelope.unwitnessed(terminal_nodes(steps.model, steps.blocks(1)), layout), 0.0
-    roofs = [Roof(layout, top.nodes, steps.roundings[0])]
-    for done in range(steps.horizon):
-        so_far = dataclasses.replace(first, status=None, seconds=stopping.seconds, rounds=done)
-        if settings.callback and settings.callback(so_far):
+    def _roofs(self) -> list[Roof]:
+        """One for each count of steps left. Half of the gap is shared out among the backups."""
+        steps, budget, stopping = self._steps, self._budget, self._stopping
+        layout, discount = steps.layout, steps.exact(1).discount
+        shares = 2 * (discount ** np.arange(steps.horizon)).sum()
+        top = Envelope.unwitnessed(terminal_nodes(steps.model, steps.blocks(1)), layout)
+        roofs, lost = [Roof(layout, top.nodes, steps.roundings[0])], 0.0
+        backup, repeater = Backup(budget), None
+        for left in range(1, steps.horizon + 1):
+            if status := stopping.urgent(budget.reserve) or stopping.after_rounds(left - 1):
+                raise Halt(status)
+            budget.held += len(top.witnesses)
+            budget.require_room(0)
+            blocks, allowance = (
+                steps.blocks(left),
+                stopping.target(self._floor, self._ceiling) / shares,
+            )
+            finest = loss_per_tolerance(blocks) * finest_tolerance(blocks, top.nodes.vectors)
+            result = None
+            if repeater and repeater.blocks is blocks:
+                result = repeater(top, max(allowance, finest))
+            if result is None:
+                result = backup(blocks, top, allowance)
+                has_settled = len(result[0].witnesses) <= _SETTLED_GROWTH * len(top.witnesses)
+                repeater = Repeater(blocks, top, *result) if has_settled else None
+            top, lost = result[0], result[1] + discount * lost
+            roofs.append(Roof(layout, top.nodes, lost + steps.roundings[left]))
+            self._report(left)
+        return roofs
+
+    def _report(self, rounds: int) -> None:
+        """The first bounds take a pass over all the steps, which a quick solve is spared."""
+        model, settings, stopping = self._model, self._settings, self._stopping
+        if self._first is None:
+            if self._budget.work < _FIRST_BOUNDS_WORK * self._steps.horizon:
+                return
+            quiet = settings._replace(callback=None, checkpointer=None)
+            self._first = first = FiniteRun(model, quiet, Stopping(None, 0, 0, 0)).to_end()
+            self._floor, self._ceiling = sorted(
+                [model.sign * first.lower, model.sign * first.upper]
+            )
+            self._reporter.record(self._floor, self._ceiling)
+        now = {"seconds": stopping.seconds, "trace": list(self._reporter.trace), "rounds": rounds}
+        if settings.callback and settings.callback(
+            dataclasses.replace(self._first, status=None, **now)
+        ):
             stopping.is_interrupted = True
-        if status := stopping.urgent() or stopping.after_rounds(done):
-            raise Halt(status)
-        budget.held += len(top.witnesses)
-        top, loss = backup(steps.blocks(done + 1), top, allowance)
-        lost = loss + discount * lost
-        roofs.append(Roof(layout, top.nodes, lost + steps.roundings[done + 1]))
-    return roofs
 
-
-def _cut_short(
-    model: Model, settings: Settings, stopping: Stopping, status: Status | None
-) -> Solution:
-    """The status stays, even if the bounds meet at the start: they need not meet elsewhere."""
-    found = FiniteRun(model, settings, stopping).to_end()
-    return dataclasses.replace(
-        found, status=Status.INTERRUPTED if stopping.is_interrupted else status
-    )
+    def _solved(self, roofs: list[Roof]) -> Solution:
+        steps, stopping, trace = self._steps, self._stopping, self._reporter.trace
+        opening = Opening.of(self._model.at(0).exact, steps.layout)
+        layers = [roof.nodes for roof in roofs]
+        policy, floor = published(steps, opening, layers), guaranteed(steps, opening, layers)
+        ceiling = min(roofs[-1].at_start(opening), self._ceiling)
+        if floor < self._floor:  # the first policy was as good at the start, to within the gap
+            trace.clear()
+        self._reporter.record(float(floor), float(ceiling))
+        if self._settings.checkpointer:
+            self._settings.checkpointer.write(policy, None)
+        solution = Solution(
+            lower=trace[-1].lower,
+            upper=trace[-1].upper,
+            status=Status.GAP if stopping.is_tight(floor, ceiling) else Status.STALLED,
+            policy=policy,
+            trace=trace,
+            seconds=stopping.seconds,
+            compile_seconds=0.0,
+            device="cpu",
+            rounds=steps.horizon,
+            backups=sum(len(layer.actions) for layer in layers[1:]),
+            num_beliefs=len(layers[-1].actions),
+            num_vectors=len(layers[-1].actions),
+            optimistic=RoofsByStep(self._model, roofs),
+        )
+        if self._settings.callback:
+            self._settings.callback(dataclasses.replace(solution, status=None))
+        return solution

@@ -24,7 +24,7 @@ from jaxpomdp.solvers.stopping import Stopping
 _CEILING_HEAD_START, _CEILING_SHARE = 0.02, 0.2  # nominal seconds, and a share of the other work
 _BACKUPS_PER_EVALUATION = 3  # in work
 _FIRST_ALLOWANCE = 0.01  # of the rewards' scale
-_ALLOWANCE = 0.1  # of the range of the residuals
+_ALLOWANCE = 0.2  # of the range of the residuals
 _PATIENCE = 10  # backups whose residual is mere rounding
 
 
@@ -54,11 +54,14 @@ class ValueIteration:
                 status = halt.status or Status.STALLED
             if status != Status.GAP:
                 ledger.offer(self._graph.nodes)
-            if status == Status.MEMORY:
-                ledger.tightener.lower_ceiling(np.inf)
+            if status in (Status.TIME_LIMIT, Status.MEMORY) and not self._stopping.urgent():
+                self._use_time_left()
         except KeyboardInterrupt:
             status = Status.INTERRUPTED
         return ledger.close(status)
+
+    def _use_time_left(self) -> None:
+        self._ledger.hand_over()
 
     def _iterate(self) -> Status:
         ledger, budget = self._ledger, self._budget
@@ -70,7 +73,7 @@ class ValueIteration:
             if status := self._stopping.urgent() or self._stopping.after_rounds(ledger.rounds):
                 return status
             budget.held = self._graph.size
-            budget.reserve = pass_work(self._blocks, 8 * self._graph.size, 0)
+            budget.reserve = budget.handover + pass_work(self._blocks, 8 * self._graph.size, 0)
             status = self._round()
             ledger.rounds, ledger.vectors = ledger.rounds + 1, len(self._graph.roots)
             if status:
@@ -84,14 +87,14 @@ class ValueIteration:
             self._evaluate(self._allowance, self._loses_nowhere)
             self._evaluation_due = budget.work + _BACKUPS_PER_EVALUATION * (budget.work - began)
         self._back_up()
-        if self._slack <= self._ledger.target / 2 and self._finish(self._is_tight_everywhere):
+        if self._slack <= 0.75 * self._ledger.target and self._finish(self._is_tight_everywhere):
             return Status.GAP
         return None if self._patience > 0 else Status.STALLED
 
     @property
     def _last_allowance(self) -> float:
         """Fine enough for the target."""
-        return self._ledger.target * (1 - self._discount) / 16
+        return self._ledger.target * (1 - self._discount) / 4
 
     @property
     def _finest(self) -> float:
@@ -108,12 +111,14 @@ class ValueIteration:
         least, most = lead_range(new, old, blocks.layout, self._precision, self._budget)
         rounding = max(blocks.exact.rounding(part.nodes.vectors) for part in (old, new))
         residual = most + loss + rounding
-        self._slack = loss + (discount * residual + 2 * rounding) / (1 - discount)
+        slack = loss + (discount * residual + 2 * rounding) / (1 - discount)
+        # A bound that did not fall may be held up by what pruning loses.
+        shrinking, self._slack = (1 + discount) / 2 if slack < self._slack else 0.5, slack
         self._graph = self._graph.grown(new)
         self._ledger.add_roof(Roof(blocks.layout, new.nodes, self._slack))
         self._ledger.backups += len(new.witnesses)
         wanted = max(_ALLOWANCE * discount * (most - least), self._last_allowance)
-        self._allowance = min((1 + discount) / 2 * self._allowance, wanted, abs(residual) / 8)
+        self._allowance = min(shrinking * self._allowance, wanted)
         self._patience -= int(residual <= 8 * loss_per_tolerance(blocks) * rounding)
 
     def _evaluate(self, tolerance: float, is_harmless: Callable[[Graph], bool]) -> None:

@@ -1,7 +1,11 @@
 """The bounds and the policy that an exact solve without a horizon reports."""
 
+from typing import cast
+
 import numpy as np
 
+from jaxpomdp.bounds.ceiling import Ceiling
+from jaxpomdp.bounds.sawtooth import Sawtooth
 from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import Blocks
 from jaxpomdp.policy.certificate import lower_to_truth
@@ -10,7 +14,7 @@ from jaxpomdp.policy.nodes import Nodes
 from jaxpomdp.solvers.exact.envelopes import Roof, RoofBound
 from jaxpomdp.solvers.floor import Floor
 from jaxpomdp.solvers.reporting import Reporter
-from jaxpomdp.solvers.run import Settings
+from jaxpomdp.solvers.run import Run, Settings
 from jaxpomdp.solvers.sizes import CEILING_SHARE
 from jaxpomdp.solvers.solution import Solution, Status
 from jaxpomdp.solvers.stopping import Stopping
@@ -24,12 +28,13 @@ class Ledger:
         self, model: Model, blocks: Blocks, settings: Settings, stopping: Stopping
     ) -> None:
         self._model, self._blocks, self._stopping = model, blocks, stopping
-        self._checkpointer = settings.checkpointer
+        self._settings, self._checkpointer = settings, settings.checkpointer
         self._reporter = Reporter(model, stopping, settings.callback)
         self.floor = Floor(model, blocks, settings.memory)
         memory = CEILING_SHARE * settings.memory
         self.tightener = Tightener(model, blocks, memory, lambda w: bool(stopping.urgent(w)), None)
         self._roofs: tuple[Roof, ...] = ()  # the best at the start, then the latest if another
+        self._borrowed: tuple[Ceiling | Sawtooth, ...] = ()
         self._roof_at_start, self._reported = np.inf, -np.inf
         self.rounds = self.backups = 0
         self.vectors = len(self.floor.blind.actions)
@@ -60,6 +65,15 @@ class Ledger:
         if is_taken := self.ceiling - reward <= self.target and reward >= self._reported:
             self.floor.policy, self.floor.reward = policy, reward
         return is_taken
+
+    def hand_over(self) -> None:
+        """Let the default method use the time that is left, and take whatever it does better."""
+        model, quiet = self._model, self._settings._replace(callback=None, checkpointer=None)
+        found = Run(model, self._blocks, quiet, self._stopping).to_end()
+        floor, ceiling = sorted([model.sign * found.lower, model.sign * found.upper])
+        self.floor.offer(cast(PolicyGraph, found.policy), floor)
+        self._borrowed = tuple(filter(None, (found.optimistic.ceiling, found.optimistic.sawtooth)))
+        self._roof_at_start = min(self._roof_at_start, ceiling)
 
     def _certified(self, nodes: Nodes) -> tuple[PolicyGraph, float]:
         nodes = nodes._replace(vectors=nodes.vectors.copy())
@@ -95,5 +109,7 @@ class Ledger:
             backups=self.backups,
             num_beliefs=self.vectors,
             num_vectors=self.vectors,
-            optimistic=RoofBound(self._model, (self.tightener.bound().ceiling, *self._roofs)),
+            optimistic=RoofBound(
+                self._model, (self.tightener.bound().ceiling, *self._roofs, *self._borrowed)
+            ),
         )

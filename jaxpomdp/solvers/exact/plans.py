@@ -1,14 +1,17 @@
 """Sets of vectors that remember how they were made, and the sums of such sets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxpomdp.model.blocks import IMPOSSIBLE
+from jaxpomdp.solvers.exact import cells
 from jaxpomdp.solvers.exact.budget import Budget
+from jaxpomdp.solvers.exact.contest import heats
 
 _MERGING_FROM = 8  # states
+_CUTTING_FROM = 10_000  # sums
 
 
 class Plans(NamedTuple):
@@ -80,6 +83,22 @@ class Sums:
         left, right = np.divmod(numbers - self._starts[terms], self._right_sizes[terms])
         return left + self._firsts[terms, 0], right + self._firsts[terms, 1]
 
+    def contenders(self, budget: Budget) -> Iterator[np.ndarray]:
+        """Batches of rising numbers, among which is the best sum at any belief."""
+        if self.width > cells.MOST_STATES or self.count < _CUTTING_FROM:
+            yield from heats(self.count, self.width, budget)
+            return
+        for term, start in enumerate(self._starts[:-1]):
+            left, right = self._term(term)
+            close = cells.close_pairs(left, right, budget)
+            count = len(left) * len(right) if close is None else len(close)
+            for places in heats(count, self.width, budget):
+                yield start + (places if close is None else close[places])
+
+    def _term(self, term: int) -> list[np.ndarray]:
+        spans = zip(self._vectors, *self._firsts[term : term + 2], strict=True)
+        return [side[first:end] for side, first, end in spans]
+
     def vectors(self, numbers: np.ndarray) -> np.ndarray:
         left, right = self._rows(numbers)
         return self._vectors[0][left] + self._vectors[1][right]
@@ -97,10 +116,7 @@ class Sums:
         values, numbers = np.full(len(beliefs), -np.inf), np.zeros(len(beliefs), np.int64)
         for term, size in enumerate(self._right_sizes):
             (left_values, left), (right_values, right) = (
-                budget.best(beliefs, side[first:end])
-                for side, first, end in zip(
-                    self._vectors, *self._firsts[term : term + 2], strict=True
-                )
+                budget.best(beliefs, side) for side in self._term(term)
             )
             wins = left_values + right_values > values
             values[wins] = (left_values + right_values)[wins]

@@ -37,6 +37,11 @@ class PolicyIteration(ValueIteration):
         )
         self._is_exact = False  # whether the last exact backup was completed
         self._exact_due = 0.0  # work
+        self._budget.handover = 0.0
+
+    def _use_time_left(self) -> None:
+        """The policy stays this method's own."""
+        self._ledger.tightener.lower_ceiling(np.inf)
 
     def _round(self) -> Status | None:
         self._improve_and_evaluate()

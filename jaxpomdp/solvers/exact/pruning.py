@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxpomdp.arrays import batches
+from jaxpomdp.model.blocks import Points
 from jaxpomdp.solvers.exact.budget import Budget
-from jaxpomdp.solvers.exact.contest import Contest, Margins, heats
+from jaxpomdp.solvers.exact.contest import Contest, Margins
 from jaxpomdp.solvers.exact.plans import Plans, Sums
 
 MOST_LOSS = 1.25  # of one pruning, in tolerances
 _EPSILON = float(np.finfo(np.float64).eps)
+_DISTINCT_FROM = 200  # beliefs
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -32,9 +34,8 @@ def prune(
     kept, loss = _Kept(sums, tolerance, budget), 0.0
     kept.seed(sums.beliefs(seeds))
     contest = Contest(kept, Margins.around(tolerance, tolerance / 2), budget)
-    for numbers in heats(sums.count, sums.width, budget):
-        known = kept.numbers[(kept.numbers >= numbers[0]) & (kept.numbers <= numbers[-1])]
-        if (numbers := np.delete(numbers, known - numbers[0])).size:
+    for numbers in sums.contenders(budget):
+        if (numbers := numbers[~np.isin(numbers, kept.numbers)]).size:
             leads = contest.leads(numbers, sums.vectors(numbers), sums.hints(numbers))
             is_undecided = leads > MOST_LOSS * tolerance
             if is_undecided.any():
@@ -78,6 +79,8 @@ class _Kept:
 
     def _winners(self, beliefs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The best sums at these beliefs, without near twins, and the mean belief of each."""
+        if len(beliefs) > _DISTINCT_FROM:  # games in their first steps share a few corners
+            beliefs = Points(np.zeros(len(beliefs)), beliefs).distinct().weights
         beliefs = beliefs + self._nudge
         numbers, owners = np.unique(self._sums.best(beliefs, self._budget), return_inverse=True)
         witnesses = np.zeros((len(numbers), beliefs.shape[1]))
