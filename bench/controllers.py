@@ -65,7 +65,6 @@ def one_gradient(spec: str, nodes: int) -> None:
     result = jax.block_until_ready(compiled(*inputs))
     taken = time.perf_counter() - began
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result))
-    began = time.perf_counter()
     report = kernels.value(World.of(model), logits.controller(), limits_for(model))
     row = {
         "model": spec,

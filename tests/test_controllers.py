@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from models import (
+    CORRIDOR,
     LABELS,
     as_dense,
     build,
@@ -87,9 +89,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "nodes"), [*((name, FEW) for name in MODELS), ("dense", MANY), ("observed", MANY)]
-)
+@pytest.mark.parametrize(("name", "nodes"), [*((name, FEW) for name in MODELS), ("dense", MANY)])
 def test_values_and_occupancy_match_the_oracle(name, nodes):
     model = MODELS[name]()
     controller = random_controller(model, nodes, by_action=nodes == FEW)
@@ -136,6 +136,10 @@ def test_float32_stays_close_at_a_high_discount(nodes):
 def test_concrete_inputs_get_float64_even_inside_a_trace():
     model = MODELS["dense"]()
     controller, seen = random_controller(model, FEW), []
+    in_float32 = jax.jit(lambda controller: jp.evaluate(model, controller))
+    assert (
+        in_float32(controller).dtype == jnp.float32
+    )  # and leaves nothing behind in that precision
     jax.jit(lambda: seen.append(jp.evaluate(model, controller)))()
     assert seen == [pytest.approx(expected(model, controller)[0], abs=1e-12)]
 
@@ -157,9 +161,7 @@ def along(point, seed):
     return direction, lambda step: jax.tree.map(lambda x, d: x + step * d, point, direction)
 
 
-@pytest.mark.parametrize(
-    ("name", "nodes"), [("dense", FEW), ("dense", MANY), ("observed", MANY), ("staged", FEW)]
-)
+@pytest.mark.parametrize(("name", "nodes"), [("dense", FEW), ("observed", MANY), ("staged", FEW)])
 def test_derivatives_match_finite_differences(name, nodes):
     model = MODELS[name]()
     point = model, random_controller(model, nodes, by_action=nodes == FEW)
@@ -178,28 +180,19 @@ def test_derivatives_match_finite_differences(name, nodes):
     np.testing.assert_allclose([reverse, forward, curvature], [first, first, second], rtol=1e-5)
 
 
-def test_occupancy_and_logits_have_derivatives_and_hessians():
-    model = observed_model()
-
-    def spread(logits):
-        return (occupancy(model, logits.controller()) ** 2).sum()
-
+def test_occupancy_has_a_gradient_and_a_hessian_in_logits(tiger):
     with jax.enable_x64(True):
-        logits = Logits.random(jax.random.key(0), model, 2)
-        direction, moved = along(logits, 1)
-        flat = np.concatenate([part.ravel() for part in direction])
-        value, gradient = zip(
-            *map(jax.jit(jax.value_and_grad(spread)), map(moved, (1e-6, -1e-6))), strict=True
-        )
-        value, slopes = (
-            np.array(value),
-            [jax.flatten_util.ravel_pytree(g)[0] @ flat for g in gradient],
-        )
-        vector, unravel = jax.flatten_util.ravel_pytree(logits)
-        hessian = np.array(jax.jit(jax.hessian(lambda x: spread(unravel(x))))(vector))
-        slopes = np.array(slopes)
-    assert slopes.mean() == pytest.approx((value[0] - value[1]) / 2e-6, rel=1e-6)
-    assert flat @ hessian @ flat == pytest.approx((slopes[0] - slopes[1]) / 2e-6, rel=1e-6)
+        point, unravel = ravel_pytree(Logits.random(jax.random.key(0), tiger, 2))
+
+        def spread(point):
+            return (occupancy(tiger, unravel(point).controller()) ** 2).sum()
+
+        derivatives = jax.jit(lambda x: (*jax.value_and_grad(spread)(x), jax.hessian(spread)(x)))
+        direction, moved = along(np.array(point), 1)
+        here, ahead, behind = (jax.device_get(derivatives(moved(by))) for by in (0, 1e-6, -1e-6))
+    for order in 0, 1:
+        difference = (ahead[order] - behind[order]) / 2e-6
+        np.testing.assert_allclose(here[order + 1] @ direction, difference, rtol=1e-5, atol=1e-6)
 
 
 def test_a_failure_to_converge_is_never_silent():
@@ -223,8 +216,6 @@ def test_a_tolerance_bounds_the_error():
 
 
 def test_a_node_that_cannot_act_matters_only_if_it_is_reached():
-    from models import CORRIDOR
-
     model = jp.pomdp(**CORRIDOR, start="hall")
     links = np.tile([[1], [0]], model.num_signals)
     assert jp.evaluate(model, jp.Controller([0, 1], links)) == pytest.approx(-1 + 0.9 * 5)

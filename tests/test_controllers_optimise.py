@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import optax
 import pytest
-from test_controllers import observed_model
+from models import build, random_dense
+from test_controllers import MANY, observed_model, random_controller
 
 import jaxpomdp as jp
 from jaxpomdp.controllers import Logits, ascent, memoryless, optimise
@@ -21,11 +22,12 @@ def test_it_lowers_a_cost_with_allowed_actions_and_stays_above_the_bound():
     assert solution.lower <= found.value + 1e-9 < solution.upper + 0.05 * gain
 
 
-@pytest.mark.parametrize("nodes", [3, 50])
-def test_each_step_takes_the_exact_gradient(nodes):
-    model = observed_model()
-    logits = Logits.random(jax.random.key(0), model, nodes)
-    value, slope = jax.jit(jax.value_and_grad(lambda x: jp.evaluate(model, x.controller())))(logits)
+def test_a_step_that_iterates_takes_the_exact_gradient():
+    model = build(random_dense(0), "sparse", "cost")
+    logits = Logits(*map(np.log, jax.tree.leaves(random_controller(model, MANY, 0, False, 0))))
+    with jax.enable_x64(True):
+        exact = jax.jit(jax.value_and_grad(lambda x: jp.evaluate(model, x.controller())))
+        value, slope = jax.device_get(exact(logits))
     climb = jax.jit(ascent.climb, static_argnums=(3, 4))
     best, history = climb(World.of(model), logits, limits_for(model), optax.sgd(1.0), 2)
     assert -history[0] == pytest.approx(float(value), rel=1e-5)

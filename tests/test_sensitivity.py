@@ -25,9 +25,14 @@ def blocked(start, **changes):
     return with_small_blocks(build(random_blocked(2, start=start)[0], "sparse").replace(**changes))
 
 
+def sharp():
+    """Each observation comes from one state, which likelihoods are stored sparsely for."""
+    dense = informative(1, (2, 8, 8), 0.8)._replace(observation=np.tile(np.eye(8), (2, 1, 1)))
+    return build(dense, "sparse", "cost")
+
+
 MODELS = {
     "dense": lambda: build(informative(0, (3, 5, 4), 0.8)),
-    "sparse cost": lambda: build(informative(1, (3, 5, 4), 0.8), "sparse", "cost"),
     "observed": observed,
     "observed dense": lambda: observed("dense", allowed=True),
     "spanning": lambda: blocked("spanning"),
@@ -35,6 +40,7 @@ MODELS = {
     "horizon": lambda: observed().replace(horizon=3, terminal_value=np.arange(6.0)),
     "horizon outside": lambda: blocked("outside", horizon=3),
     "staged": staged_model,
+    "sharp": sharp,
 }
 
 

@@ -45,7 +45,7 @@ def sensitivity(
     if not isinstance(policy, Controller):
         return _of_graph(Walk(model, policy, limits))
     with in_float64():
-        exact = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), model)
+        exact = jax.tree.map(lambda leaf: np.array(leaf, np.float64), model)
         gradient = jax.device_get(jax.grad(value)(exact))
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient)):
         value(model)  # which raises, and says why, if the value failed too

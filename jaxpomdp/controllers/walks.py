@@ -4,12 +4,14 @@ A solver's graph has too many nodes to hold a value for each node and state. So 
 with the blocks in which it can be reached, and the pairs are swept in the order of their links.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import scipy.sparse
 
-from jaxpomdp.arrays import batches, summed_by
+from jaxpomdp.arrays import batches, ranges, summed_by
 from jaxpomdp.controllers.equations import Limits
 from jaxpomdp.controllers.failures import not_converged, require_room
 from jaxpomdp.controllers.graphs import Graph, first_nodes
@@ -17,10 +19,11 @@ from jaxpomdp.fixed_point import iterates
 from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import IMPOSSIBLE, Blocks, Layout, Points
 from jaxpomdp.policy.evaluation import Evaluation, layers
-from jaxpomdp.policy.nodes import Nodes
+from jaxpomdp.policy.nodes import Nodes, reachable, renumbered
 from jaxpomdp.policy.steps import Steps
 
 _ROUNDING = 256 * np.finfo(np.float64).eps  # of a pass, which chains many backups
+_THIN_UP_TO = 1 / 8
 
 
 class Walk:
@@ -43,6 +46,7 @@ class Walk:
         self.actions = self._actions[self.nodes]
         is_live = np.ones(model.num_states) if model.terminal is None else 1.0 - model.terminal
         self._is_live = self.layout.cut(is_live)
+        self._thin: dict[Blocks, scipy.sparse.csr_array | None] = {}
 
     def _followed(self, blocks: Blocks, keys: np.ndarray) -> np.ndarray:
         """[N, Z'] the keys that these lead to."""
@@ -89,9 +93,13 @@ class Walk:
         """[N, W] maximised."""
         values = np.zeros((len(self.homes), self.layout.width))
         if self.model.horizon is None:
+            blocks, recurring = self.steps[0][0], self._cycles()[2]
             nodes = Nodes(values, self.homes, self.actions, self.links)
-            evaluation = Evaluation(self.steps[0][0], nodes)
-            self._settle(lambda: evaluation.passes(0), values)
+            links = renumbered(self.links[recurring], recurring.searchsorted(range(len(values))))
+            inner = Nodes(*(column[recurring] for column in nodes[:3]), links)
+            self._settle(functools.partial(Evaluation(blocks, inner).passes, 0), inner.vectors)
+            values[recurring] = inner.vectors
+            next(Evaluation(blocks, nodes).passes(0))
             return values
         final = self.layout.cut(np.asarray(self.model.final_reward, np.float64))
         values[len(self.links) :] = final[self.homes[len(self.links) :]]
@@ -113,27 +121,43 @@ class Walk:
             for blocks, acting in self.steps:
                 self._spread(blocks, visits, np.arange(acting.start, acting.stop), links)
             return visits * self._is_live[self.homes]
-        # What flows to pairs that a pass has dealt with waits, in extra rows, for the next pass.
-        looks_ahead = links >= np.arange(count)[:, None]
+        # What flows to pairs that a sweep has dealt with waits, in extra rows, for the next one.
+        looks_ahead, waiting, recurring = self._cycles()
         order = layers(np.where(looks_ahead, -1, np.maximum(links, -1)))[::-1]
-        waiting = np.unique(links[looks_ahead])
         links = np.where(looks_ahead, count + waiting.searchsorted(links), links)
         visits = np.zeros((count + len(waiting), self.layout.width))
 
-        def sweep(carried: np.ndarray) -> np.ndarray:
-            visits[:] = 0
-            visits[waiting] = carried
-            visits[self.roots] += self.start.weights
+        def sweep(order: list[np.ndarray]) -> np.ndarray:
             for layer in order:
                 self._spread(self.steps[0][0], visits, layer, links)
             return visits[count:] * self._is_live[self.homes[waiting]]
 
+        visits[self.roots] = self.start.weights
+        inflow, before = sweep(order), visits[recurring]
+        recurs = np.isin(np.arange(count), recurring)
+        order = [layer[recurs[layer]] for layer in order]
+
+        def again(carried: np.ndarray) -> np.ndarray:
+            visits[recurring] = visits[count:] = 0
+            visits[waiting] = carried
+            return inflow + sweep(order)
+
         def residuals() -> Iterator[float]:
-            for iterate in iterates(sweep, visits[count:] * self._is_live[self.homes[waiting]], 0):
+            for iterate in iterates(again, inflow + sweep([]), 0):
                 yield max(iterate.most, -iterate.least)
 
         self._settle(residuals, visits)
+        visits[recurring] += before
         return np.maximum(visits[:count], 0)
+
+    def _cycles(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The links that do not lead to an earlier pair, their targets, and all that follow those.
+
+        Only the last need more than one sweep, and in a large graph they are often few.
+        """
+        looks_ahead = self.links >= np.arange(len(self.links))[:, None]
+        targets = np.unique(self.links[looks_ahead])
+        return looks_ahead, targets, reachable(self.links, targets)
 
     def _batches(self, pairs: np.ndarray, rows_each: int = 1) -> Iterator[np.ndarray]:
         return (pairs[batch] for batch in batches(len(pairs), rows_each * self.layout.width))
@@ -142,13 +166,30 @@ class Walk:
         self, blocks: Blocks, visits: np.ndarray, pairs: np.ndarray, links: np.ndarray
     ) -> None:
         """Add to `visits` where those of some pairs are a step later."""
-        for at in self._batches(pairs, int(blocks.mean_branches)):
+        likelihood = self._thin_likelihood(blocks)
+        for at in self._batches(pairs, int(blocks.mean_branches) if likelihood is None else 4):
             visits[at] *= self._is_live[self.homes[at]]
             points = Points(self.homes[at], self.discount * visits[at])
             forecast = blocks.forecast(points, np.arange(len(at)), self.actions[at], every=True)
             linked = links[at[forecast.owners], blocks.branches.signals[forecast.branches]]
-            targets, groups = np.unique(linked, return_inverse=True)
-            visits[targets] += summed_by(groups, blocks.joint(forecast).weights, len(targets))
+            if likelihood is None:
+                targets, groups = np.unique(linked, return_inverse=True)
+                visits[targets] += summed_by(groups, blocks.joint(forecast).weights, len(targets))
+                continue
+            rows = blocks.branches.rows[forecast.branches]
+            owners, entries = ranges(likelihood.indptr[rows], likelihood.indptr[rows + 1])
+            places, width = likelihood.indices[entries], self.layout.width
+            flows = forecast.predicted.take(forecast.sources[owners] * width + places)
+            cells = linked[owners] * width + places
+            np.add.at(visits.reshape(-1), cells, flows * likelihood.data[entries])
+
+    def _thin_likelihood(self, blocks: Blocks) -> scipy.sparse.csr_array | None:
+        """As entries, where few states can give each signal."""
+        if blocks not in self._thin:
+            table = blocks.branches.likelihood
+            is_thin = np.count_nonzero(table) <= _THIN_UP_TO * table.size
+            self._thin[blocks] = scipy.sparse.csr_array(table) if is_thin else None
+        return self._thin[blocks]
 
     def _settle(self, passes: Callable[[], Iterator[float]], result: np.ndarray) -> None:
         """Run `passes`, anew whenever they give up, until their residual is small enough."""

@@ -68,7 +68,7 @@ class World:
         is_sparse = all(stage.storage == "sparse" for stage in stages_of(model))
         stages = [_stage(model, stage, is_sparse) for stage in stages_of(model)]
         source: Any = model if is_traced(model) else model.at(0).exact
-        return cls(
+        world = cls(
             _stacked(stages) if model.is_staged else stages[0],
             np.array(model.schedule, np.int32) if model.is_staged else None,
             source.start,
@@ -80,6 +80,9 @@ class World:
             np.ones(model.num_states, bool) if model.terminal is None else ~model.terminal,
             model.horizon,
         )
+        # JAX 0.10 remembers a traced constant's conversion by the array's identity, whatever the
+        # precision, so a model's own arrays must not be used in both.
+        return jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, world)
 
     def at(self, step: jax.Array | int) -> Stage:
         if self.schedule is None:
