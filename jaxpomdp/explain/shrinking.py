@@ -12,6 +12,8 @@ from jaxpomdp.explain.graphs import Graph, exactly, roughly
 _LAST_ROUNDS = 10  # of improvement, once a graph is within its cap
 _SPARE = 256  # nodes beyond the cap that the first cut leaves
 _CHEAP = 0.05  # nominal seconds to evaluate a graph that is worth cutting in small steps
+_STEEP = 0.05  # the share of its value that a small graph may lose in a step without question
+_OTHER_TRIES = 3
 _FEW_ACTIONS = 8
 _MEDIUM = 1000  # nodes; a larger graph gets one try at dropping the redundant ones
 _SMALL = 200  # nodes; a larger graph is only worth another round while it shrinks by a tenth
@@ -62,12 +64,28 @@ def _cut(graph: Graph, most: int) -> Graph:
             break
         share = 6 if graph.work < _CHEAP else 2
         surplus = graph.size - max(most, min(most + _SPARE, BUSIEST))
-        graph = editor.without(order[: max(math.ceil(excess / share), surplus)])
+        graph = _step(editor, order, max(math.ceil(excess / share), surplus), most)
         if graph.size <= most:
             return improved(graph, most, _LAST_ROUNDS)
         if graph.work < _CHEAP or graph.size <= 1.5 * most:
             graph = improved(graph, graph.size, 1)
     return graph
+
+
+def _step(editor: Editor, order: np.ndarray, count: int, most: int) -> Graph:
+    """Without the first `count` of these nodes, or else without a few others.
+
+    The order cannot foresee that a new link closes a loop, which may lose nearly everything.
+    """
+    graph, few = editor.graph, math.ceil(count / 4)
+    tries = [editor.without(order[:count])]
+    if graph.size <= _SMALL and graph.value - tries[0].value > _STEEP * abs(graph.value):
+        firsts = range(0, len(order), few)[count == 1 : _OTHER_TRIES + 1]
+        tries += [editor.without(order[first : first + few]) for first in firsts]
+    return min(
+        tries,
+        key=lambda new: (graph.value - new.value) / max(graph.size - max(new.size, most), 0.1),
+    )
 
 
 def _dropping_order(editor: Editor) -> tuple[np.ndarray, np.ndarray]:
