@@ -126,7 +126,7 @@ class Runner:
             misfires=zeros > 0,
             forbidden=zeros - 1,
         )
-        returns, stretches = np.zeros(count), []
+        returns, stretches, discount = np.zeros(count), [], np.nan_to_num(exact.discount, nan=1)
         uniforms = self._uniforms(count)
         for first in range(0, self._steps, self._stretch):
             exact, world = self._true.at(first).exact, self._world_of(self._true.at(first))
@@ -141,7 +141,7 @@ class Runner:
             is_real = times[:, None] < np.asarray(episodes.lengths)
             cells = steps.actions * len(exact.start) + steps.states
             rewards = exact.reward.take(cells, mode="clip") * (self._true.sign * is_real)
-            returns += np.einsum("t,te->e", exact.discount**times, rewards)
+            returns += np.einsum("t,te->e", discount**times, rewards)
             if self._records:
                 stretches.append(
                     Trajectories(
@@ -154,7 +154,7 @@ class Runner:
         lengths = episodes.lengths
         if self._true.terminal_value is not None:
             final = np.asarray(self._true.terminal_value)[episodes.states]
-            returns += (lengths == self._true.horizon) * exact.discount**lengths * final
+            returns += (lengths == self._true.horizon) * discount**lengths * final
         return (
             returns,
             lengths,

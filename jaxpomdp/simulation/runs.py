@@ -120,14 +120,12 @@ def generator(key: Any) -> np.random.Generator:
 
 
 def episode_steps(world: Model, steps: int | None) -> int:
-    discount: Any = world.discount
-    if discount is None:
-        world.require_discounted()
+    discount: Any = 1 if world.discount is None else world.discount
     if steps is not None:
         return require_count("steps", steps, most=world.horizon or MAX_STEPS)
     if world.horizon is not None:
         return world.horizon
     if discount == 1:
-        raise InputError("discount 1 without a horizon gives episodes no length; set steps.")
+        raise InputError("with no horizon and no discount below 1, episodes need steps to be set.")
     enough = math.ceil(math.log(_TAIL) / math.log(max(float(discount), _TAIL)))
     return require_count("the steps that this discount needs", enough, most=MAX_STEPS)
