@@ -22,6 +22,47 @@ class Rover(NamedTuple):
     chances: Any  # [K] that each rock is good, given the checks so far; None if not informed
 
 
+class _Rules(NamedTuple):
+    """Small tables in place of tests, whose outcomes a CPU could not predict in a rollout."""
+
+    east: np.ndarray  # [N, A, 3] for each x: the next one, the reward, and 1 if that is the end
+    north: np.ndarray  # [N, A, 3] the same for y
+    ground: np.ndarray  # [N, N, 4] the rock, 1 if there is one, a bad sample's reward, 1 if fatal
+    samples: np.ndarray  # [A] 0 or 1
+    checked: np.ndarray  # [A] the rock
+    is_blind: np.ndarray  # [A] 1.0 for what is no check
+    accuracy: np.ndarray  # [N, N] by the distance along each axis
+
+    @classmethod
+    def of(cls, size: int, cells: np.ndarray, fatal: bool) -> "_Rules":
+        rocks = len(cells)
+        moves = np.pad(list(MOVES.values()), [(0, rocks + 1), (0, 0)])
+
+        def along(steps: np.ndarray, has_exit: bool) -> np.ndarray:
+            reached = np.arange(size)[:, None] + steps
+            leaves = (reached == size) & has_exit
+            bumps = ((reached < 0) | (reached == size)) & ~leaves
+            columns = reached.clip(0, size - 1), PRIZE * leaves - PENALTY * bumps
+            return np.stack([*columns, leaves | bumps & fatal], axis=-1).astype(np.int32)
+
+        ground = np.tile(np.array([0, 0, -PENALTY, fatal], np.int32), (size * size, 1))
+        ground[cells] = [[rock, 1, -PRIZE, 0] for rock in range(rocks)]
+        checked = np.arange(len(moves), dtype=np.int32) - len(MOVES)
+        return cls(
+            along(moves[:, 0], True),
+            along(moves[:, 1], False),
+            ground.reshape(size, size, 4),
+            (checked == rocks).astype(np.int32),
+            checked.clip(0, rocks - 1),
+            ((checked < 0) | (checked == rocks)).astype(np.float32),
+            rock_sample.accuracy(size, rocks, np.hypot(*np.indices((size, size)))).astype("f4"),
+        )
+
+
+def _at(table: Any, *index: Any) -> jax.Array:
+    return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def generative_rocksample(
     size: int,
     rocks: int,
@@ -41,42 +82,35 @@ def generative_rocksample(
     size = require_count("the grid's size", size, most=_MAX_SIZE)
     rocks = require_count("the number of rocks", rocks, most=min(size * size, _MAX_ROCKS))
     cells = np.array(rock_sample.rock_cells(size, rocks, seed))
-    words, sample, every = -(-rocks // 32), len(MOVES) + rocks, np.arange(rocks, dtype=np.int32)
-    rock_at = np.full(size * size, -1, np.int32)
-    rock_at[cells] = every
-    accuracies = rock_sample.accuracy(size, rocks, np.hypot(*np.indices((size, size))))
-    by_action = np.zeros((sample + 1, 4), np.int32)  # the move, and the rock that is checked
-    by_action[: len(MOVES), :2] = list(MOVES.values())
-    by_action[len(MOVES) : sample, 2:] = np.column_stack(divmod(cells, size))
+    words, every = -(-rocks // 32), np.arange(rocks, dtype=np.int32)
+    rules = _Rules.of(size, cells, fatal)
 
-    def at(table: np.ndarray, *index: Any) -> jax.Array:
-        return jnp.asarray(table).at[index].get(wrap_negative_indices=False)
-
-    def is_good(rover: Rover, rock: jax.Array) -> jax.Array:
-        return rover.good[rock >> 5] >> (rock & 31).astype(jnp.uint32) & 1 == 1
+    def bit(rover: Rover, rock: jax.Array) -> jax.Array:
+        return _at(rover.good, rock >> 5) >> (rock & 31).astype(jnp.uint32) & 1
 
     def says_good(rover: Rover, action: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The chance of it, and a check's accuracy. Other actions always say so."""
-        x, y = at(by_action[:, 2], action), at(by_action[:, 3], action)
-        right = at(accuracies.astype(np.float32), abs(rover.x - x), abs(rover.y - y))
-        rock = jnp.clip(action - len(MOVES), 0, rocks - 1)
-        chance = jnp.where(is_good(rover, rock), right, 1 - right)
-        return jnp.where((action >= len(MOVES)) & (action < sample), chance, 1), right
+        rock = _at(rules.checked, action)
+        across, along = rover.x - _at(cells // size, rock), rover.y - _at(cells % size, rock)
+        right = _at(rules.accuracy, abs(across), abs(along))
+        chance = 0.5 + (bit(rover, rock).astype(jnp.float32) - 0.5) * (2 * right - 1)
+        return jnp.maximum(chance, _at(rules.is_blind, action)), right
 
     def reset(key: jax.Array) -> Rover:
         chances = jnp.full(rocks, 0.5, jnp.float32) if informed else None
-        bits = jax.random.bits(key, (words,), jnp.uint32)
+        spare = np.maximum(32 * np.arange(1, words + 1) - rocks, 0).astype(np.uint32)
+        bits = jax.random.bits(key, (words,), jnp.uint32) >> spare
         return Rover(jnp.int32(0), jnp.int32(size // 2), bits, chances)
 
     def step(key: jax.Array, rover: Rover, action: jax.Array) -> tuple[Any, ...]:
-        x, y = rover.x + at(by_action[:, 0], action), rover.y + at(by_action[:, 1], action)
-        leaves, here = x == size, at(rock_at, rover.x * size + rover.y)
-        takes, rock = (action == sample) & (here >= 0), jnp.maximum(here, 0)
-        blunders = (x < 0) | (y < 0) | (y == size) | ((action == sample) & (here < 0))
-        reward = jnp.where(takes, jnp.where(is_good(rover, rock), PRIZE, -PRIZE), 0)
-        reward = jnp.where(leaves, PRIZE, jnp.where(blunders, -PENALTY, reward))
-        taken = takes.astype(jnp.uint32) << (rock & 31).astype(jnp.uint32)
-        good = rover.good & ~jnp.where(jnp.arange(words) == rock >> 5, taken, 0)
+        x, paid_east, ends_east = _at(rules.east, rover.x, action)
+        y, paid_north, ends_north = _at(rules.north, rover.y, action)
+        rock, is_rock, paid_here, ends_here = _at(rules.ground, rover.x, rover.y)
+        samples = _at(rules.samples, action)
+        found = (samples & is_rock).astype(jnp.uint32) & bit(rover, rock)
+        reward = paid_east + paid_north + samples * paid_here + 2 * PRIZE * found.astype(jnp.int32)
+        taken = found << (rock & 31).astype(jnp.uint32)
+        good = rover.good ^ (taken if words == 1 else taken * (jnp.arange(words) == rock >> 5))
         chance, right = says_good(rover, action)
         is_bad, chances = jax.random.uniform(key, dtype=jnp.float32) >= chance, rover.chances
         if informed:
@@ -84,19 +118,20 @@ def generative_rocksample(
             evidence = chances * fit + (1 - chances) * (1 - fit)
             checked = jnp.where(evidence > 0, chances * fit / evidence, fit)
             chances = jnp.where(every == action - len(MOVES), checked, chances)
-            chances = jnp.where(takes & (every == rock), 0, chances)
-        after = Rover(jnp.clip(x, 0, size - 1), jnp.clip(y, 0, size - 1), good, chances)
-        return after, is_bad, reward, leaves | (blunders & fatal)
+            chances = jnp.where((samples & is_rock == 1) & (every == rock), 0, chances)
+        ended = ends_east | ends_north | samples & ends_here
+        return Rover(x, y, good, chances), is_bad, reward, ended == 1
 
     def likelihood(rover: Rover, action: jax.Array, observation: jax.Array) -> jax.Array:
         chance = says_good(rover, action)[0]
         return jnp.where(observation == 0, chance, 1 - chance)
 
     def legal(rover: Rover) -> jax.Array:
-        x, y = rover.x + by_action[: len(MOVES), 0], rover.y + by_action[: len(MOVES), 1]
-        here = at(rock_at, rover.x * size + rover.y)
-        moves, checks = (x >= 0) & (y >= 0) & (y < size), (rover.chances > 0) & (rover.chances < 1)
-        return jnp.concatenate([moves, checks, ((here >= 0) & (rover.chances[here] > 0))[None]])
+        rock, is_rock, _, _ = _at(rules.ground, rover.x, rover.y)
+        moves = _at(rules.east[..., 1] >= 0, rover.x) & _at(rules.north[..., 1] >= 0, rover.y)
+        chances = jnp.pad(rover.chances, (len(MOVES), 1), constant_values=0.5)
+        samples = (rules.samples == 0) | ((is_rock == 1) & (_at(rover.chances, rock) > 0))
+        return moves & (chances > 0) & (chances < 1) & samples
 
     def reinvigorate(key: jax.Array, rover: Rover) -> Rover:
         drawn = jax.random.uniform(key, (rocks,), jnp.float32) < rover.chances

@@ -39,7 +39,12 @@ def _visit(chance: Any, onward: Any, discount: float) -> Any:
     """The value of arriving at a rock, given that of going on from it."""
     unseen = PRIZE * (2 * chance - 1) + discount * onward
     checked = discount * (onward + chance * (PRIZE - (1 - discount) * onward))
-    return unseen.__array_namespace__().maximum(unseen, checked)
+    return _larger(unseen, checked)
+
+
+def _larger(left: Any, right: Any) -> Any:
+    """`maximum`, in NumPy or JAX, without its care for NaN, which triples the work."""
+    return left.__array_namespace__().where(left > right, left, right)
 
 
 def tour_value(size: int, cells: np.ndarray, discount: float) -> Callable[..., jax.Array]:
@@ -57,7 +62,7 @@ def tour_value(size: int, cells: np.ndarray, discount: float) -> Callable[..., j
         def back(count: jax.Array, values: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
             (onward, best), place = values, len(cells) - 1 - count
             worth = _visit(ordered[place], onward[place], discount)
-            return jnp.maximum(onward, reach[place] * worth), jnp.maximum(best, approach[place] * worth)
+            return _larger(onward, reach[place] * worth), _larger(best, approach[place] * worth)
 
         first = jnp.asarray(tours.leaving, jnp.float32), jnp.full(_ORDERS, jnp.asarray(leaving)[x])
         return jax.lax.fori_loop(0, len(cells), back, first)[1].max()
@@ -85,7 +90,9 @@ def _good_orders(places: np.ndarray, size: int, discount: float) -> np.ndarray:
 
     orders = np.column_stack([_nearest_first(places, size, rng) for _ in range(_ORDERS)])
     held = values(orders)
-    for generation in range(min(_GENERATIONS, 2 * _SEARCH_WORK // (_MUTANTS * _SITUATIONS * count**2))):
+    for generation in range(
+        min(_GENERATIONS, 2 * _SEARCH_WORK // (_MUTANTS * _SITUATIONS * count**2))
+    ):
         slot = generation % _ORDERS
         mutants = _mutants(orders[:, slot], rng)
         tried = values(mutants)
@@ -98,7 +105,8 @@ def _good_orders(places: np.ndarray, size: int, discount: float) -> np.ndarray:
 
 def _nearest_first(places: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     """One order, with a random liking for the rocks in the west."""
-    costs, here, order = rng.random() * places[0] + rng.random(places.shape[1]), [0, size // 2], []
+    costs = rng.random() * places[0] + rng.random(places.shape[1])
+    here, order = np.array([0, size // 2]), []
     for _ in costs:
         order.append((costs + abs(places.T - here).sum(axis=1)).argmin())
         costs[order[-1]], here = np.inf, places[:, order[-1]]

@@ -81,7 +81,7 @@ def battleship(
         return (sea.fired[:, None] >> lines & 1 == 0).ravel()
 
     def value(sea: Sea) -> jax.Array:
-        """Of firing at random, for the mean number of shots: it needs only what the player knows."""
+        """Of firing at random, for the mean number of shots. The player knows both counts."""
         left, fired = (jax.lax.population_count(rows).sum() for rows in (sea.afloat, sea.fired))
         shots = left * (size**2 - fired + 1) / (left + 1)
         cost = shots if discount == 1 else (1 - discount**shots) / (1 - discount)

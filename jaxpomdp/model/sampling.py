@@ -18,15 +18,13 @@ def _search(
 ) -> jax.Array:
     """For each uniform from [0, 1), the first entry from `low` on whose cumulative exceeds it."""
 
-    def halve(_: jax.Array, ends: jax.Array) -> jax.Array:
-        low, high = ends
-        middle = low + ((high - low) >> 1)
-        beyond = cumulative[middle] <= uniforms
-        return jnp.stack([jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)])
+    def halve(done: jax.Array, found: jax.Array) -> jax.Array:
+        stride = (1 << (halvings - 1 - done)).astype(jnp.int32)
+        return found + stride * (cumulative[jnp.minimum(found + stride - 1, last)] <= uniforms)
 
     low = jnp.broadcast_to(low, uniforms.shape).astype(jnp.int32)
-    halvings = 32 - jax.lax.clz(jnp.asarray(widest - 1, jnp.int32))
-    return jax.lax.fori_loop(0, halvings, halve, jnp.stack([low, low + width - 1]))[0]
+    last, halvings = low + width - 1, 32 - jax.lax.clz(jnp.asarray(widest - 1, jnp.int32))
+    return jax.lax.fori_loop(0, halvings, halve, low)
 
 
 class DenseSampler(NamedTuple):
@@ -87,7 +85,8 @@ def _cumulative(weights: Array) -> Array:
     xp = weights.__array_namespace__()
     # A parallel sum can creep up across zeros, which would make an impossible outcome possible.
     sums = xp.where(weights > 0, weights.cumsum(axis=-1), 0)
-    sums = xp.maximum.accumulate(sums, axis=weights.ndim - 1)
+    running_max = np.maximum.accumulate if xp is np else jax.lax.cummax
+    sums = running_max(sums, axis=weights.ndim - 1)
     return xp.where(sums < sums[..., -1:], sums / sums[..., -1:], 1)
 
 

@@ -96,15 +96,16 @@ class ParticleAgent:
             raise InputError("this belief must be jaxpomdp.online.Particles(states, weights).")
         count, held = np.size(belief.weights), self._filter.beliefs.states
         weights = checks.belief(belief.weights, Names("particle", count), "weights")
-        if jax.tree.structure(belief.states) != jax.tree.structure(held):
-            raise InputError(f"the states must be built like reset's, {jax.tree.structure(held)}.")
 
-        def stacked(given: Any, like: jax.Array) -> jax.Array:
+        def stacked(like: jax.Array, leaf: Any) -> jax.Array:
             shape = count, *like.shape[2:]
-            checks.require_shape("the states", np.shape(given), shape, "particle, ...")
-            return jnp.asarray(given, like.dtype)[None]
+            checks.require_shape("an array", np.shape(leaf), shape, "particle, ...")
+            return jnp.asarray(leaf, like.dtype)[None]
 
-        states = jax.tree.map(stacked, belief.states, held)
+        try:
+            states = jax.tree.map(stacked, held, belief.states)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"the states must be {count} like reset's: {error}") from None
         origin = Particles(states, jnp.asarray(weights, jnp.float32)[None])
         self._begin(ParticleFilter(self.model, self._rng, (1, count), origin))
 
@@ -134,7 +135,11 @@ class ParticleAgent:
         if taken is None:
             raise InputError("observe follows an action: call act first, or pass action=.")
         seen = 0 if observation is None else self._index(observation)
-        event = Event(*np.array([[taken], [seen]], np.int32), np.array([observation is not None]))
+        event = Event(
+            np.array([taken], np.int32),
+            np.array([seen], np.int32),
+            np.array([observation is not None]),
+        )
         update = self._filter.after(event, np.array([True]), may_end=True)
         if update.is_lost[0]:
             name = f"observation {seen}"

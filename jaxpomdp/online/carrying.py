@@ -2,7 +2,7 @@
 
 Rewards and leaves are then means over the belief, so only the observations are left to chance,
 and a leaf does not profit from knowing the state. A small model carries the exact belief. A large
-one carries a few weighted states, of which the first is the one that is simulated.
+one carries weighted states, each of which moves at random.
 """
 
 import dataclasses
@@ -20,18 +20,23 @@ from jaxpomdp.model import Model
 from jaxpomdp.online.generating import generative
 from jaxpomdp.online.leaves import leaf_table
 from jaxpomdp.online.particles import picker
-from jaxpomdp.online.randomness import stream, uniform
+from jaxpomdp.online.randomness import BELOW_ONE, stream, uniform
 from jaxpomdp.online.searcher import Problem
 from jaxpomdp.online.tabular import Parts
 
 _EXACT_UP_TO_STATES = 128
-_COMPANIONS = 32
+_MEMBERS = 256
 
 
 class Carried(NamedTuple):
-    states: jax.Array  # [M], or [1] beside an exact belief
+    own: Any  # [] the place in the belief of the state that is simulated
+    states: Any  # [M], or None for an exact belief
     weights: jax.Array  # [M] or [S]
     steps_left: jax.Array
+
+    @property
+    def state(self) -> jax.Array:
+        return self.own if self.states is None else self.states[self.own]
 
 
 class Carrier(NamedTuple):
@@ -43,24 +48,29 @@ class Carrier(NamedTuple):
         return by_state[now.states] if self.moves is None else by_state
 
     def step(self, key: jax.Array, now: Carried, action: jax.Array) -> tuple[Any, ...]:
-        parts, (own, others) = self.parts, jax.random.split(key)
-        reached, observation, _, _ = parts.step(own, now.states[0], action)
+        parts, (for_moves, for_observation) = self.parts, jax.random.split(key)
+        moves = parts.sampler.moves
         if self.moves is None:
-            rewards, weights = parts.reward[action, now.states], now.weights
-            uniforms = jax.random.uniform(others, weights.shape)
-            moved = parts.sampler.moves.draw(uniforms, action, now.states).astype(jnp.int32)
-            states = members = jnp.where(jnp.arange(len(moved)) == 0, reached, moved)
+            rewards, uniforms = (
+                parts.reward[action, now.states],
+                jax.random.uniform(for_moves, now.weights.shape),
+            )
+            members = moves.draw(uniforms, action, now.states).astype(jnp.int32)
+            after = now._replace(states=members)
         else:
-            rewards = parts.reward[action]
-            weights = contract("s,st->t", now.weights, self.moves[action])
-            states, members = reached[None], jnp.arange(len(weights))
-        weights = normalise(weights * parts.likelihood(members, action, observation))[0]
-        after = Carried(states, weights, now.steps_left - 1)
+            own = moves.draw(jax.random.uniform(for_moves), action, now.own).astype(jnp.int32)
+            after = now._replace(
+                own=own, weights=contract("s,st->t", now.weights, self.moves[action])
+            )
+            rewards, members = parts.reward[action], jnp.arange(len(now.weights))
+        observation = parts.observe(jax.random.uniform(for_observation), after.state, action)
+        weights = normalise(after.weights * parts.likelihood(members, action, observation))[0]
+        after = after._replace(weights=weights, steps_left=now.steps_left - 1)
         ended = (self._of_members(after, parts.terminal) | (weights == 0)).all()
         return after, observation, contract("s,s->", now.weights, rewards), ended
 
     def legal(self, now: Carried) -> jax.Array:
-        return self.parts.legal(now.states[0])
+        return self.parts.legal(now.state)
 
     def value(self, now: Carried) -> jax.Array:
         layer = jnp.minimum(now.steps_left, len(self.leaves) - 1)
@@ -76,13 +86,23 @@ def _drawing_states(belief: jax.Array, steps_left: jax.Array) -> Callable[[jax.A
 
 
 def _drawing_carried(belief: jax.Array, steps_left: jax.Array) -> Callable[[jax.Array], Any]:
-    def draw(pick: Callable, belief: jax.Array, steps_left: jax.Array, seed: jax.Array) -> Carried:
-        if len(belief) <= _EXACT_UP_TO_STATES:
-            return Carried(pick(uniform(seed))[None], belief, steps_left)
-        weights = jnp.full(_COMPANIONS, 1 / _COMPANIONS, jnp.float32)
-        return Carried(pick(uniform(stream(seed, weights.shape))), weights, steps_left)
+    def draw(pick: Callable, root: Carried, seed: jax.Array) -> Carried:
+        return root._replace(own=pick(uniform(seed)))
 
-    return Partial(draw, picker(belief), belief, steps_left)
+    states, weights = (None, belief) if len(belief) <= _EXACT_UP_TO_STATES else _members(belief)
+    return Partial(draw, picker(weights), Carried(None, states, weights, steps_left))
+
+
+def _members(belief: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """[M] states and weights: copies of every possible state if there is room, so that the
+    weights are exact; else a state from each equal share of the belief."""
+    places, count = jnp.arange(_MEMBERS), (belief > 0).sum()
+    listed = jnp.flatnonzero(belief, size=_MEMBERS)[places % count]
+    copies = (_MEMBERS - 1 - places % count) // count + 1
+    shares = (places + uniform(stream(jnp.uint32(0), places.shape))) / _MEMBERS
+    drawn = picker(belief)(jnp.minimum(shares, BELOW_ONE).astype(jnp.float32))
+    weights = jnp.where(count <= _MEMBERS, belief[listed] / copies, 1 / _MEMBERS)
+    return jnp.where(count <= _MEMBERS, listed, drawn).astype(jnp.int32), weights
 
 
 def tabular_problem(model: Model, leaves: Any) -> Problem:

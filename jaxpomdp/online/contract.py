@@ -91,7 +91,8 @@ def _array(what: str, given: Any, wanted: _Wanted) -> jax.ShapeDtypeStruct:
 
 
 def _state(what: str, given: Any, state: Any) -> Any:
-    found, expected = jax.tree.structure(given), jax.tree.structure(state)
+    found: Any = jax.tree.structure(given)
+    expected = jax.tree.structure(state)
     if found != expected:
         raise InputError(f"{what} must be built like reset's state, {expected}, not {found}.")
     leaves = jax.tree.leaves_with_path(given)
@@ -121,9 +122,7 @@ def _casting(function: Any, types: Any) -> Partial:
 
     def cast(inner: Partial, *arguments: Any) -> Any:
         results = zip(jax.tree.leaves(inner(*arguments)), leaves, strict=True)
-        return structure.unflatten(
-            result if _kind(leaf) == "k" else jnp.asarray(result).astype(leaf.dtype)
-            for result, leaf in results
-        )
+        typed = [x if _kind(to) == "k" else jnp.asarray(x).astype(to.dtype) for x, to in results]
+        return jax.tree.unflatten(structure, typed)
 
     return Partial(cast, function if isinstance(function, Partial) else Partial(function))

@@ -112,7 +112,7 @@ def _run(
         is_live = ~worlds.ended
         if time and (given_up.is_set() or not is_live.any()):
             break
-        before = worlds.states, worlds.exact_beliefs
+        before: tuple[Any, Any] = worlds.states, worlds.exact_beliefs
         actions = searcher.decide(worlds.beliefs, worlds.legal(), horizon and horizon - time).action
         step = worlds.step(actions)
         if time + 1 < steps and not worlds.ended.all():

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 
@@ -19,32 +20,42 @@ _PLAIN = frozenset(
     """
     abs acos acosh add and asin asinh atan atan2 atanh bitcast_convert_type broadcast_in_dim cbrt
     ceil clamp closed_call clz concatenate cond convert_element_type copy cos cosh custom_jvp_call
-    custom_vjp_call digamma div dynamic_slice dynamic_update_slice eq erf erf_inv erfc exp exp2
-    expm1 floor gather ge gt integer_pow iota is_finite jit le lgamma log log1p logistic lt max min
-    mul ne neg nextafter not or pad population_count pow random_bits random_fold_in random_seed
-    random_split random_unwrap random_wrap rem reshape rev round rsqrt scan select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square squeeze stack
-    stop_gradient sub tan tanh tile transpose unstack while xor
+    custom_vjp_call digamma div dynamic_slice dynamic_update_slice eq eq_to erf erf_inv erfc exp
+    exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le le_to lgamma log log1p logistic
+    lt lt_to max min mul mulhi ne neg nextafter not or pad population_count pow random_bits
+    random_fold_in random_seed random_split random_unwrap random_wrap rem reshape rev round rsqrt
+    scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice split
+    sqrt square squeeze stack stop_gradient sub tan tanh tile transpose unstack while xor
     """.split()  # noqa: SIM905
 )
 _REDUCTIONS = frozenset(
     """
-    argmax argmin cummax cummin cumprod cumsum dot_general reduce_and reduce_max reduce_min
+    argmax argmin cummax cummin cumprod cumsum reduce_and reduce_max reduce_min
     reduce_or reduce_prod reduce_sum reduce_xor
     """.split()  # noqa: SIM905
 )
-_LARGEST_REDUCTION = 1024  # entries
+_LIBRARY_FROM = 4096  # entries of a reduction
 
 
 def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, under a trace."""
-    called = jax.jit(function)
-    results, structure = jax.tree.flatten(called(*arguments))
-    jaxpr = called.trace(*arguments).jaxpr.jaxpr
-    if jax.default_backend() == "cpu" and all(map(_is_small, _equations(jaxpr))):
-        # The mark goes to the operation that made the value, which is the call.
-        results[0] = set_xla_metadata(results[0], xla_cpu_small_call="true", inlineable="false")
-    return structure.unflatten(results)
+    called, inputs = jax.jit(function), jax.tree.leaves(arguments)
+    equations = _equations(called.trace(*arguments).jaxpr.jaxpr)
+    is_plain = all(map(_is_small, equations)) and all(map(jnp.size, inputs))
+    if jax.default_backend() != "cpu" or not is_plain:
+        return called(*arguments)
+
+    @jax.jit
+    def kernel(*arguments: Any) -> tuple[Any, list[jax.Array]]:
+        # XLA aborts if such a function has an argument that it never reads, so each one is read.
+        return called(*arguments), [leaf.ravel()[:1] for leaf in jax.tree.leaves(arguments)]
+
+    outcome, tokens = kernel(*arguments)
+    results, structure = jax.tree.flatten(outcome)
+    # The mark goes to the operation that made the value, which is the call.
+    results[0] = set_xla_metadata(results[0], xla_cpu_small_call="true", inlineable="false")
+    results[-1] = jax.lax.optimization_barrier((results[-1], tokens))[0]
+    return jax.tree.unflatten(structure, results)
 
 
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -59,5 +70,9 @@ def _is_small(equation: JaxprEqn) -> bool:
     if name.startswith("scatter"):  # at a single place, it becomes a plain write
         return math.prod(shapes[1][:-1]) == 1
     if name in _REDUCTIONS:
-        return max(map(math.prod, shapes)) <= _LARGEST_REDUCTION
+        return math.prod(shapes[0]) < _LIBRARY_FROM
+    if name == "dot_general":  # of a vector, with a vector or a matrix
+        is_real = equation.outvars[0].aval.dtype == "float32"  # type: ignore[attr-defined]
+        ranks = sorted(map(len, shapes))
+        return is_real and ranks in ([1, 1], [1, 2]) and max(*shapes[0], *shapes[1]) < _LIBRARY_FROM
     return name in _PLAIN

@@ -110,7 +110,7 @@ def generative(
         zip(_FUNCTIONS, (reset, step, legal, likelihood, rollout, value, reinvigorate), strict=True)
     )
     if isinstance(reset, Model):
-        given = functions | {"actions": actions, "observations": observations}
+        given: dict[str, Any] = functions | {"actions": actions, "observations": observations}
         given |= {"reset": None, "discount": discount, "horizon": horizon}
         changes = {name: change for name, change in given.items() if change is not None}
         return _of_tables(reset).replace(**changes) if changes else _of_tables(reset)

@@ -1,5 +1,6 @@
 """Alpha vectors for the leaves of a search in a tabular model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.policy.vectors import AlphaVectors
 from jaxpomdp.solvers.anytime import solve
 
-_ROUNDS = 10  # of the solver: a count, so that a key repeats
+_ROUNDS = 4  # of the solver: a count, so that a key repeats
 _MOST_VECTORS = 64  # for each block
 _TABLE_ENTRIES = 1 << 25  # fewer vectors are kept where they would make more
 _SURVEY_STEPS, _SURVEY_EPISODES, _SURVEY_ENTRIES = 30, 64, 1 << 18
@@ -53,7 +54,9 @@ def _qmdp_by_step(model: Model, horizon: int) -> np.ndarray:
     values = np.asarray(model.final_reward)
     table[0] = values[:, None]
     for layer in table[1:]:
-        q_values = exact.reward + exact.discount * (exact.transition @ values).reshape(-1, len(values))
+        q_values = exact.reward + exact.discount * (exact.transition @ values).reshape(
+            -1, len(values)
+        )
         if exact.allowed is not None:  # each state then counts for the worst that is allowed
             worst = q_values.min(axis=0, where=exact.allowed, initial=np.inf)
             q_values = np.where(exact.allowed, q_values, worst)
@@ -81,7 +84,7 @@ def _table(policy: AlphaVectors, uses: np.ndarray, width: int) -> np.ndarray:
     return table
 
 
-def _uses(model: Model, layers: list[AlphaVectors]) -> list[np.ndarray]:
+def _uses(model: Model, layers: Sequence[AlphaVectors]) -> list[np.ndarray]:
     """How often each vector is best in episodes that mostly follow the policy."""
     exact, rng = model.exact, np.random.default_rng(0)
     count = int(np.clip(_SURVEY_ENTRIES // model.num_states, 4, _SURVEY_EPISODES))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxpomdp.errors import InputError
 from jaxpomdp.model.sampling import DenseSampler
 from jaxpomdp.online.generating import Generative
-from jaxpomdp.online.randomness import derive, new_seeds, stream, uniform
+from jaxpomdp.online.randomness import BELOW_ONE, derive, new_seeds, stream, uniform
 
 _ROUNDS = 16  # of proposals, while few fit
 _DESPERATE_ROUNDS = 256  # while none does
@@ -125,7 +125,7 @@ def _resampled(seed: jax.Array, belief: Particles) -> Particles:
     """Systematic resampling, once the weights are worth less than half as many equal ones."""
     count, is_due = len(belief.weights), _effective_share(belief.weights) < 0.5
     own = jnp.arange(count, dtype=jnp.int32)
-    places = jnp.minimum((own + uniform(seed)) / count, 1 - 2.0**-24)
+    places = jnp.minimum((own + uniform(seed)) / count, BELOW_ONE)
     sources = jnp.where(is_due, picker(belief.weights)(places), own)
     states = jax.tree.map(lambda leaf: leaf[sources], belief.states)
     return Particles(states, jnp.where(is_due, 1 / count, belief.weights))

@@ -61,7 +61,9 @@ class POMCP(Settings, Planner):
         self, model: Generative, belief: Particles | None = None, *, seed: int = 0
     ) -> ParticleAgent:
         """For `jaxpomdp.Agent`, on a generative model."""
-        require_type("model", model, Generative, "a model from jaxpomdp.generative or jaxpomdp.load")
+        require_type(
+            "model", model, Generative, "a model from jaxpomdp.generative or jaxpomdp.load"
+        )
         rng = np.random.default_rng(require_count("seed", seed, 0))
         return ParticleAgent(self._problem(model), self, rng, belief)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
+BELOW_ONE = 1 - 2.0**-24  # the largest such float32
 _STRIDE = np.uint32(0x9E3779B9)  # 2^32 over the golden ratio
 _DRAWS, _FOLDS = np.uint32(0x5BD1E995), np.uint32(0x27D4EB2F)  # keep uses of one key apart
 
@@ -51,7 +52,7 @@ _CHEAP = define_prng_impl(
 
 
 def cheap_key(seed: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(seed[None], impl=_CHEAP)  # type: ignore[arg-type]
+    return jax.random.wrap_key_data(seed[None], impl=_CHEAP)
 
 
 def threefry_key(seed: jax.Array) -> jax.Array:

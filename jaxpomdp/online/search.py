@@ -4,6 +4,7 @@ A wave is one simulation, or several in flight: each walks down the same tree, t
 leaves, and back up level by level.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jaxpomdp.online.randomness import derive, stream, uniform
 from jaxpomdp.online.tree import LEVELS, Slot, Tree, find, with_leaves
 
 _FIRST = 1e30  # a score above any value
+_LARGEST = 2**31 - 1
 
 
 class Style(NamedTuple):
@@ -30,6 +32,7 @@ class Tuning(NamedTuple):
 
     fixed: Any
     relative: Any
+    growth: Any  # of sqrt(visits), beside UCB's logarithm: a neglected subtree looks too poor
     doubt: Any  # the visits that a node's guess counts for, against each action's value
     depth: Any
     steps_left: Any
@@ -74,7 +77,9 @@ def run(
 ) -> Tree:
     def wave(number: jax.Array, tree: Tree) -> Tree:
         def simulate(seed: jax.Array, style: Style) -> tuple[Walk, Path, jax.Array]:
-            walk, path = _descend(model, tree, derive(seed, 0), draw(derive(seed, 1)), tuning, style)
+            walk, path = _descend(
+                model, tree, derive(seed, 0), draw(derive(seed, 1)), tuning, style
+            )
             return walk, path, _estimate(model, derive(seed, 2), walk.progress, tuning)
 
         if style.width == 1:
@@ -110,23 +115,25 @@ def _moved(
 def _descend(
     model: Generative, tree: Tree, seed: jax.Array, state: Any, tuning: Tuning, style: Style
 ) -> tuple[Walk, Path]:
-    exploration = tuning.fixed + tuning.relative * jnp.sqrt(tree.spread.variance)
+    exploration = tuning.fixed + tuning.relative * jnp.sqrt(tree.spread.peak)
     deepest = jnp.minimum(tuning.depth, LEVELS)
-    rivals = (style.width - 1) / (tree.visits[0].sum() + 1)  # in flight, for each past visit
+    rivals = (style.width - 1) / (tree.totals[0] + 1)  # in flight, for each past visit
 
     def step(carry: tuple[jax.Array, Walk, Path]) -> tuple[jax.Array, Walk, Path]:
         level, before, path = carry
         node, legal = before.slot.child, before.progress.legal
-        visits = tree.visits[node]
-        total = visits.sum()
-        noise = uniform(stream(derive(seed, 2 * level), legal.shape))
-        # Lanes cannot see each other's choices, so each imagines a different share of them.
-        imagined = visits if style.width == 1 else visits + noise * rivals * total
-        scores = tree.values[node] + exploration * jnp.sqrt(jnp.log1p(total) / imagined)
+        visits, total = tree.visits[node], tree.totals[node]
+        chance = derive(seed, 2 * level)
+        if style.width > 1:  # lanes cannot see each other's choices, so each imagines its own
+            imagined = visits + uniform(stream(chance, legal.shape)) * rivals * total
+        else:
+            imagined = visits
+        urge = _rough_log(total + 1) + tuning.growth * jnp.sqrt(total)
+        bonuses = exploration * jnp.sqrt(urge / imagined)
         # No action starves, even if the returns so far have had no spread.
-        is_starved = 4 * len(legal) * imagined**2 <= total
-        scores = jnp.where(is_starved | (visits == 0), _FIRST * (1 + noise), scores)
-        action = _best(scores, legal)
+        is_starved = (4 * len(legal) * imagined**2 <= total) | (visits == 0)
+        scores = jnp.where(is_starved, _FIRST, tree.values[node] - tree.spread.mean + bonuses)
+        action = _highest(_ranks(scores), legal, chance)
         progress, observation, reward = _moved(
             model, derive(seed, 2 * level + 1), before.progress, action
         )
@@ -154,8 +161,30 @@ def _descend(
     )[1:]
 
 
-def _best(scores: jax.Array, legal: jax.Array) -> jax.Array:
-    return jnp.argmax(jnp.where(legal, jnp.maximum(scores, -_FIRST), -jnp.inf)).astype(jnp.int32)
+def _rough_log(number: jax.Array) -> jax.Array:
+    """To within 0.06, read off a float's own bits. Every step of a walk waits for this."""
+    return (_bits(number) - _bits(jnp.float32(1))) * (math.log(2) / 2**23)
+
+
+def _bits(floats: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(floats, jnp.int32)
+
+
+def _ranks(scores: jax.Array) -> jax.Array:
+    """Integers in the order of these floats."""
+    bits = _bits(scores)
+    return bits ^ ((bits >> 31) & _LARGEST)
+
+
+def _highest(ranks: jax.Array, legal: jax.Array, seed: jax.Array) -> jax.Array:
+    """The legal action of the highest rank, with near ties broken at random.
+
+    Each rank ends in its scrambled index. Unlike argmax, one maximum takes no branches.
+    """
+    mask = (1 << (len(ranks) - 1).bit_length()) - 1
+    scrambler = (seed & mask).astype(jnp.int32)
+    tagged = ranks & ~mask | jnp.arange(len(ranks), dtype=jnp.int32) ^ scrambler
+    return jnp.where(legal, tagged, ~_LARGEST | scrambler).max() & mask ^ scrambler
 
 
 def _estimate(model: Generative, seed: jax.Array, leaf: Progress, tuning: Tuning) -> jax.Array:
@@ -179,11 +208,9 @@ def _estimate(model: Generative, seed: jax.Array, leaf: Progress, tuning: Tuning
 def _rollout_action(model: Generative, seed: jax.Array, now: Progress) -> jax.Array:
     count = model.num_actions
     if model.legal is None:
-        drawn = jnp.minimum((uniform(seed) * count).astype(jnp.int32), count - 1)
-    else:  # the largest of random words that end in their own index, which is quicker than argmax
-        mask = (1 << count.bit_length()) - 1
-        words = (stream(seed, (count,)) >> 1).astype(jnp.int32) & ~mask
-        drawn = jnp.where(now.legal, words | jnp.arange(count, dtype=jnp.int32), 0).max() & mask
+        drawn = jax.lax.mulhi(seed, jnp.uint32(count)).astype(jnp.int32)
+    else:
+        drawn = _highest((stream(seed, (count,)) >> 1).astype(jnp.int32), now.legal, seed)
     if model.rollout is None:
         return drawn
     chosen = model.rollout(model.key(derive(seed, count)), now.state)
@@ -211,12 +238,13 @@ def _back_up(
         values = tree.values.at[cells].add(
             (passed - tree.values[cells]) / visits[cells], mode="drop"
         )
-        tree = tree._replace(visits=visits, values=values)
+        totals = tree.totals.at[nodes].add(1, mode="drop")
+        tree = tree._replace(visits=visits, values=values, totals=totals)
         if style.backs_up_best:
             rows = visits[nodes]
             worths = _worths(rows, values[nodes], tree.guesses[nodes], met.choices, tuning.doubt)
             tree = tree._replace(worths=tree.worths.at[nodes].set(worths, mode="drop"))
-            total = rows.sum(axis=-1)
+            total = totals[nodes]
             lanes = jnp.maximum(total - met.visits, 1)
             passed = met.worths + (worths - met.worths) * (total + 1) / lanes
         return level, tree, jnp.where(is_on, passed, below)
@@ -232,5 +260,6 @@ def _worths(
     since the best of a few lucky samples is far too high."""
     is_tried = visits > 0
     gains = (values - guesses[..., None]) * visits / (visits + doubt)
-    best = jnp.where(is_tried, gains, -jnp.inf).max(axis=-1)
-    return guesses + jnp.where(is_tried.sum(axis=-1) < choices, jnp.maximum(best, 0), best)
+    rank = jnp.where(is_tried, _ranks(gains), ~_LARGEST).max(axis=-1)
+    rank = jnp.where(is_tried.sum(axis=-1) < choices, jnp.maximum(rank, 0), rank)
+    return guesses + jax.lax.bitcast_convert_type(rank ^ ((rank >> 31) & _LARGEST), jnp.float32)

@@ -18,11 +18,12 @@ from jaxpomdp.online.fusing import as_one_kernel
 from jaxpomdp.online.generating import MAX_STEPS, Generative
 from jaxpomdp.online.randomness import new_seeds
 from jaxpomdp.online.search import Style, Tuning
-from jaxpomdp.online.settings import TUNE, Settings
+from jaxpomdp.online.settings import Settings
 from jaxpomdp.online.tree import Tree
 
 _FIRST_SHARE, _LATER_SHARE = 0.15, 0.7  # of the time left, that one call aims to fill
 _NEARLY_OUT = 0.04  # of the time
+_CAUTION = 0.5  # standard errors taken off each value before the root's action is chosen
 
 Result = TypeVar("Result")
 
@@ -71,12 +72,12 @@ def _search(
     trees: Tree,  # with no batch axis for a batch of one
     beliefs: Any,  # [B, ...]
     seeds: jax.Array,  # [B]
-    waves: int,
+    waves: Any,
     tuning: Tuning,
     style: Style,
 ) -> tuple[Tree, jax.Array]:
     """The trees, and [B, 2A + 2] of their roots: visits, values, the returns' variance, size."""
-    tuning = Tuning(*map(jnp.float32, tuning[:3]), *map(jnp.int32, tuning[3:]))
+    tuning = Tuning(*map(jnp.float32, tuning[:-2]), *map(jnp.int32, tuning[-2:]))
     run = functools.partial(search.run, style=style)
     if style.width == 1 and not style.axes:
         run = functools.partial(as_one_kernel, run)
@@ -128,7 +129,9 @@ class Searcher:
         trees, self._trees = self._trees or [tree.empty(*shape) for _ in range(settings.trees)], []
         tuning = settings.tuning(model, self._style, steps_left)
         jobs = zip(trees, self._rng.spawn(len(trees)) if trees[1:] else [self._rng], strict=True)
-        grown = in_threads(lambda job: self._grow(*job, beliefs, tuning), jobs, len(trees))
+        grown = in_threads(
+            lambda job: self._grow(job[0], job[1], beliefs, tuning), jobs, len(trees)
+        )
         self._trees = [result[0] for result in grown]
         roots = np.stack([result[1] for result in grown]).astype(float)
         if not np.isfinite(roots).all():
@@ -136,7 +139,7 @@ class Searcher:
         counts, means = np.split(roots[..., :-2], 2, axis=-1)
         visits, spread = counts.sum(axis=0), np.sqrt(roots[..., -2:-1].mean(axis=0))
         values = (counts * means).sum(axis=0) / np.maximum(visits, 1)
-        cautious = values - TUNE["caution"] * spread / np.sqrt(np.maximum(visits, 1))
+        cautious = values - _CAUTION * spread / np.sqrt(np.maximum(visits, 1))
         scores = np.where(legal, np.where(visits > 0, cautious, -1e300), -np.inf)
         return Decision(
             scores.argmax(axis=1).astype(np.int32),

@@ -32,7 +32,8 @@ _LIMITS = {
     "batch": 1 << 20,
     "particles": 1 << 24,
 }
-TUNE = {"best": 1.0, "mean": 2.0, "doubt": 4.0, "caution": 0.5}
+_EXPLORATION_OF_BEST, _EXPLORATION_OF_MEAN = 0.75, 2.0  # in standard deviations of the returns
+_GROWTH, _DOUBT = 0.125, 6.0  # see `Tuning`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,7 +75,9 @@ class Settings:
 
     def style(self, model: Generative, batch: int) -> Style:
         is_wide = batch == 1 and jax.default_backend() != "cpu"
-        width = self.width or (min(_WIDTH, 1 + (self.budget() or MAX_STEPS) // 32) if is_wide else 1)
+        width = self.width or (
+            min(_WIDTH, 1 + (self.budget() or MAX_STEPS) // 32) if is_wide else 1
+        )
         has_steady_leaves = model.value is not None and model.rollout is None
         best = self.backup == "best" or (self.backup == "auto" and has_steady_leaves)
         return Style(width, best, ("trees",) if batch > 1 else ())
@@ -85,9 +88,12 @@ class Settings:
             usual = math.ceil(math.log(_TAIL) / math.log(max(model.discount, _TAIL)))
         else:
             usual = model.horizon or _UNDISCOUNTED_DEPTH
-        relative = TUNE["best" if style.backs_up_best else "mean"] if self.exploration is None else 0
         depth = int(min(self.depth or usual, left))
-        return Tuning(float(self.exploration or 0), float(relative), TUNE["doubt"], depth, left)
+        if self.exploration is not None:
+            return Tuning(float(self.exploration), 0.0, 0.0, _DOUBT, depth, left)
+        if style.backs_up_best:
+            return Tuning(0.0, _EXPLORATION_OF_BEST, _GROWTH, _DOUBT, depth, left)
+        return Tuning(0.0, _EXPLORATION_OF_MEAN, 0.0, _DOUBT, depth, left)  # more would sink means
 
     def capacity(self, actions: int, batch: int = 1) -> int:
         """Room for a decision's new nodes, and as many kept ones."""

@@ -40,10 +40,14 @@ class Parts(NamedTuple):
         return self.sampler.start(jax.random.uniform(key))
 
     def step(self, key: jax.Array, state: jax.Array, action: jax.Array) -> tuple[jax.Array, ...]:
-        reached, observation = self.sampler.step(jax.random.uniform(key, (2,)), state, action)
-        observation += self.observed[reached] * self.chances.shape[2]
-        reached, observation = reached.astype(jnp.int32), observation.astype(jnp.int32)
+        uniforms = jax.random.uniform(key, (2,))
+        reached = self.sampler.moves.draw(uniforms[0], action, state).astype(jnp.int32)
+        observation = self.observe(uniforms[1], reached, action)
         return reached, observation, self.reward[action, state], self.terminal[reached]
+
+    def observe(self, uniform: jax.Array, reached: jax.Array, action: jax.Array) -> jax.Array:
+        own = self.sampler.observations.draw(uniform, action, reached)
+        return (self.observed[reached] * self.chances.shape[2] + own).astype(jnp.int32)
 
     def legal(self, state: jax.Array) -> jax.Array:
         return jnp.asarray(self.allowed)[state]

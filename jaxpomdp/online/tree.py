@@ -17,16 +17,22 @@ _REMEMBERED = 32  # how many returns the last decision's spread counts for in th
 class Spread(NamedTuple):
     """The running moments of the simulated returns."""
 
-    count: jax.Array
+    samples: jax.Array
     mean: jax.Array
     variance: jax.Array
+    peak: jax.Array  # of the variance, which falls as a search settles on one plan
 
     def including(self, returns: jax.Array) -> "Spread":
-        count = self.count + returns.size
+        count = self.samples + returns.size
         share = returns.size / count
         mean = self.mean + share * (returns.mean() - self.mean)
         squares = ((returns - self.mean) * (returns - mean)).mean()
-        return Spread(count, mean, jnp.maximum(0, self.variance + share * (squares - self.variance)))
+        variance = jnp.maximum(0, self.variance + share * (squares - self.variance))
+        peak = jnp.where(count > _REMEMBERED, jnp.maximum(self.peak, variance), variance)
+        return Spread(count, mean, variance, peak)
+
+    def remembered(self) -> "Spread":
+        return self._replace(samples=jnp.minimum(self.samples, _REMEMBERED), peak=self.variance)
 
 
 class Tree(NamedTuple):
@@ -34,6 +40,7 @@ class Tree(NamedTuple):
 
     visits: jax.Array  # [N, A] as floats
     values: jax.Array  # [N, A]
+    totals: jax.Array  # [N] of the visits
     links: jax.Array  # [N, A + 2]
     observations: jax.Array  # [N] that led here
     parents: jax.Array  # [N]
@@ -52,7 +59,7 @@ class Slot(NamedTuple):
 
 
 def node_bytes(actions: int) -> int:
-    return 4 * (3 * actions + 6)
+    return 4 * (3 * actions + 7)
 
 
 @jax.jit(static_argnums=(0, 1, 2))
@@ -63,13 +70,14 @@ def empty(batch: tuple[int, ...], nodes: int, actions: int) -> Tree:
     return Tree(
         visits=zeros(jnp.float32, nodes, actions),
         values=zeros(jnp.float32, nodes, actions),
+        totals=zeros(jnp.float32, nodes),
         links=zeros(jnp.int32, nodes, actions + 2),
         observations=zeros(jnp.int32, nodes),
         parents=zeros(jnp.int32, nodes),
         guesses=zeros(jnp.float32, nodes),
         worths=zeros(jnp.float32, nodes),
         size=zeros(jnp.int32) + 1,
-        spread=Spread(zeros(jnp.float32), zeros(jnp.float32), zeros(jnp.float32)),
+        spread=Spread(*(zeros(jnp.float32) for _ in Spread._fields)),
     )
 
 
@@ -125,7 +133,9 @@ def subtree(tree: Tree, action: jax.Array, observation: jax.Array) -> Tree:
     places = jnp.cumsum(is_below, dtype=jnp.int32) - 1
     is_kept = is_below & (places < room)
     renumbered = jnp.where(is_kept, places, 0)
-    sources = jnp.zeros(room, jnp.int32).at[jnp.where(is_kept, places, room)].set(nodes, mode="drop")
+    sources = (
+        jnp.zeros(room, jnp.int32).at[jnp.where(is_kept, places, room)].set(nodes, mode="drop")
+    )
     is_filled = sources > 0
 
     def padded(rows: jax.Array) -> jax.Array:
@@ -135,11 +145,12 @@ def subtree(tree: Tree, action: jax.Array, observation: jax.Array) -> Tree:
     return Tree(
         visits=padded(tree.visits[sources]),
         values=padded(tree.values[sources]),
+        totals=padded(tree.totals[sources]),
         links=padded(renumbered[tree.links[sources]]),
         observations=padded(tree.observations[sources]),
         parents=padded(renumbered[tree.parents[sources]]),
         guesses=padded(tree.guesses[sources]),
         worths=padded(tree.worths[sources]),
         size=jnp.maximum(1, is_filled.sum(dtype=jnp.int32)),
-        spread=tree.spread._replace(count=jnp.minimum(tree.spread.count, _REMEMBERED)),
+        spread=tree.spread.remembered(),
     )

@@ -42,7 +42,7 @@ class GenerativeWorlds:
     ) -> None:
         self._true, self._rng = true, rng
         self.states, self._legal = resets(true, new_seeds(rng, shape[0]))
-        self.ended = ~np.asarray(self._legal).any(axis=1)
+        self.ended: Any = ~np.asarray(self._legal).any(axis=1)
         self._filter = ParticleFilter(model, rng.spawn(1)[0], shape)
 
     @property
@@ -84,7 +84,11 @@ class TabularWorlds:
 
     def _given_observed(self, beliefs: np.ndarray) -> np.ndarray:
         labels = self._model.observed
-        return beliefs if labels is None else given_observed(beliefs, Sighting(labels, labels[self.states]))
+        return (
+            beliefs
+            if labels is None
+            else given_observed(beliefs, Sighting(labels, labels[self.states]))
+        )
 
     @property
     def beliefs(self) -> np.ndarray:
@@ -95,7 +99,9 @@ class TabularWorlds:
         for model in self._model, self._true:
             legal &= True if model.allowed is None else model.allowed[:, self.states].T
         if not (legal.any(axis=1) | self.ended).all():
-            raise InputError("in a state that was reached, model and true_model allow no same action.")
+            raise InputError(
+                "in a state that was reached, model and true_model allow no same action."
+            )
         return legal
 
     def step(self, actions: np.ndarray) -> Step:
