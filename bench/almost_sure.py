@@ -61,7 +61,7 @@ def leaving_rocks() -> tuple[jp.Model, dict]:
 
 CASES = {
     "two-maps": lambda: (two_maps(), {}),
-    "belt-reach": lambda: (belt(), {"reach": [20]}),
+    "belt-reach": lambda: (belt(21), {"reach": [21]}),
     "belt-buchi": lambda: (belt(), {"buchi": [20]}),
     "belt-parity": lambda: (belt(), {}),
     "revealing-belt-parity": lambda: (jp.almost_sure.revealing_extension(belt()), {}),

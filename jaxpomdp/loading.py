@@ -16,6 +16,7 @@ def load(
     discount: float | None = None,
     horizon: int | None = None,
     discounted: bool = False,
+    renormalise: bool = False,
 ) -> Model:
     """The model in a .pomdp or POMDPX file, gzipped or not, or a built-in such as "maze:15".
 
@@ -24,6 +25,7 @@ def load(
         discount, horizon: replace the model's own. Files have no horizon.
         discounted: refuse a model that has no horizon and whose discount is 1 or missing, naming
             the line that sets it.
+        renormalise: scale each row of a .pomdp file to sum to 1, however far off it is.
 
     Any fault raises `InputError`, whose message begins with the file and the line.
     """
@@ -31,7 +33,7 @@ def load(
         raise InputError(f"a model's source is a path or a name, not {type(source).__name__}.")
     if horizon is not None:
         require_count("horizon", horizon)
-        return load(source, discount=discount).replace(horizon=horizon)
+        return load(source, discount=discount, renormalise=renormalise).replace(horizon=horizon)
     name = os.fsdecode(source)
     try:
         if domains.is_built_in(name) and not os.path.isfile(name):
@@ -42,8 +44,12 @@ def load(
             )
         data = read_bytes(name)
         if is_xml(data):
+            if renormalise:
+                raise file_error(name, "only the rows of a .pomdp file can be renormalised.")
             return read_pomdpx(data, name, discount=discount, discounted=discounted)
-        return read_pomdp(decoded(data), name, discount=discount, discounted=discounted)
+        return read_pomdp(
+            decoded(data), name, discount=discount, discounted=discounted, renormalise=renormalise
+        )
     except MemoryError:
         raise file_error(name, "the model does not fit in memory.") from None
 

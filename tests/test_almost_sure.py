@@ -164,6 +164,19 @@ def test_no_chance_is_too_small(tiny):
     assert jp.decide(leak(leak=tiny, renormalise=True), avoid="down").answer == "lose"
 
 
+def test_a_factored_model_keeps_a_chance_whose_product_underflows():
+    rare = [(1, 0), (1e-200, 1)]
+    model = jp.factored(
+        states={"a": 2, "b": 2},
+        actions=["run"],
+        transition=lambda s, action: {"a": rare, "b": rare},
+        reward=lambda s, action: 0,
+        start={"a": 0, "b": 0},
+        discount=0.9,
+    )
+    assert jp.decide(model, avoid=[3]).answer == "lose"
+
+
 def test_witnesses(tiger):
     assert almost_sure.strongly_revealing(tiger).witness == ("tiger-left", "listen", "tiger-left")
     weak = almost_sure.weakly_revealing(tiger)
@@ -218,7 +231,7 @@ def test_a_strategy_that_fails_its_certificate_is_never_returned(doors, monkeypa
 
 
 def test_after_reaching_the_strategy_still_takes_allowed_actions():
-    """The agent may not know that it has reached the target, and no action is allowed everywhere."""
+    """The agent may not know that it has reached the target; no action is allowed everywhere."""
     forward = [[0, 0.5, 0.5, 0], [0, 0, 0, 1], [1, 0, 0, 0], [1, 0, 0, 0]]
     model = jp.pomdp(
         transition=[forward] * 2,

@@ -3,6 +3,7 @@
 import collections
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
@@ -176,6 +177,41 @@ def test_products_agree_with_brute_force(reads_states):
             assert not oracle.some_support_strategy_wins(game)
         answers.add(verdict.answer)
     assert answers == {"win", "lose"}
+
+
+def test_shields_allow_exactly_the_actions_that_stay_safe(cases):
+    compiled = 0
+    for _, model in cases:
+        game = game_of(model, [0] * model.num_states, avoid=[0])
+        if not oracle.some_support_strategy_wins(game):
+            continue
+        shield = jp.almost_sure.shield(model, avoid=[0])
+        for support in oracle.supports(game) - {frozenset(["lost"])}:
+            onward = {a: oracle.updates(game, support, a) for a in oracle.actions(game, support)}
+            assert shield.actions(list(support)) == [
+                action
+                for action, found in onward.items()
+                if oracle.some_support_strategy_wins(game._replace(starts=[*found.values()]))
+            ]
+        if model.colours is not None and shield.controller.num_nodes > 2 and compiled < 2:
+            compiled += 1
+            follow_the_shield(model, shield)
+    assert compiled == (0 if model.observed is None else 2)
+
+
+def follow_the_shield(model, shield):
+    """The generative model's legal actions are those of the support that its signals give."""
+    world, keys = shield.generative(), iter(jax.random.split(jax.random.key(0), 31))
+    step, state, rng = jax.jit(world.step), world.reset(next(keys)), np.random.default_rng(0)
+    support = shield.start(int(model.observed[state["state"]]))
+    for key in keys:
+        legal = np.flatnonzero(world.legal(state)).tolist()
+        assert legal == shield.actions(support)
+        action = int(rng.choice(legal))
+        state, seen, *_ = step(key, state, action)
+        observed, observation = divmod(int(seen), model.num_observations)
+        support = shield.update(support, action, observation, observed)
+        assert support[state["state"]]
 
 
 def test_mdp_regions_and_strategies_agree_with_brute_force():

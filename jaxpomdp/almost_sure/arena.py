@@ -137,10 +137,9 @@ def _edges(model: Model, goal: Goal, caps: Caps) -> _Edges:
             np.arange(count, dtype=np.int32).repeat(np.diff(move.indptr)),
             move.indices,
         )
-        is_kept = move.data > 0
         if model.allowed is not None:
-            is_kept &= model.allowed[action, sources]
-        sources, reached = sources[is_kept], reached[is_kept]
+            is_lawful = model.allowed[action, sources]
+            sources, reached = sources[is_lawful], reached[is_lawful]
         caps.require(
             "links", total := total + int(sizes[reached].sum()), "the model's edge relation"
         )

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from jaxpomdp.almost_sure.search import pieces, run_starts, spans
+from jaxpomdp.almost_sure.arena import LOST
+from jaxpomdp.almost_sure.search import distinct, pieces, run_starts, spans
 from jaxpomdp.almost_sure.supports import SupportMDP
-from jaxpomdp.arrays import ranges
 
 
 def winning_choices(graph: SupportMDP, goal: np.ndarray) -> np.ndarray | None:
     """[C] the choices to draw from, to visit the places in `goal` for ever; None if none do."""
     pairs = _Pairs(graph)
-    inside, live = np.ones(len(graph), bool), np.ones(len(graph.owners), bool)
+    inside, live = graph.staying(~graph.highest(graph.arena.is_end(LOST)))
     while inside[graph.starts].all():
         complete, used = pairs.marked(goal, inside, live)
         if np.array_equal(complete, inside):
@@ -30,10 +30,10 @@ class _Pairs:
         self._supports = np.arange(len(graph), dtype=np.int32).repeat(graph.sizes)
         self._keys = self._supports.astype(np.int64) * len(arena) + graph.members
         entries = arena.labels.astype(np.int64) * len(arena) + arena.targets
-        order = entries.argsort()
-        firsts = run_starts(entries[order])
-        self._entries, self._sources = entries[order[firsts]], arena.sources[order]
-        self._entry_bounds = np.append(firsts, len(order))
+        self._edges = distinct(entries * len(arena) + arena.sources)
+        entries, self._senders = np.divmod(self._edges, len(arena))
+        firsts = run_starts(entries)
+        self._entries, self._entry_bounds = entries[firsts], np.append(firsts, len(entries))
         self._choices = np.arange(len(graph.owners), dtype=np.int32).repeat(np.diff(graph.bounds))
 
     def marked(
@@ -79,18 +79,32 @@ class _Pairs:
     ) -> list[np.ndarray]:
         """Marks, and returns, the pairs that each link takes to the place that it `reached`."""
         graph, size, found = self._graph, len(self._graph.arena), []
-        entries = self._entries.searchsorted(graph.labels[links].astype(np.int64) * size + reached)
-        firsts, ends = self._entry_bounds[entries], self._entry_bounds[entries + 1]
-        for piece in pieces(ends - firsts) if len(links) else ():
-            which, at = ranges(firsts[piece], ends[piece])
-            choices = self._choices[links[piece]][which]
-            owners = graph.owners[choices]
-            low, high = graph.offsets[owners[0]], graph.offsets[owners[-1] + 1]
-            keys = owners.astype(np.int64) * size + self._sources[at]
-            pairs = low + self._keys[low : high - 1].searchsorted(keys)
-            is_new = (self._keys[pairs] == keys) & ~is_marked[pairs]
+        entries = graph.labels[links].astype(np.int64) * size + reached
+        rows, choices = self._entries.searchsorted(entries), self._choices[links]
+        owners = graph.owners[choices].astype(np.int64)
+        senders = self._entry_bounds[rows + 1] - self._entry_bounds[rows]
+        members = graph.offsets[owners + 1] - graph.offsets[owners]
+        # They lie both among the place's senders and in the support: go through the shorter list.
+        for piece in pieces(np.minimum(senders, members)) if len(links) else ():
+            is_short = senders[piece] <= members[piece]
+            short, long = (piece.start + np.flatnonzero(mask) for mask in (is_short, ~is_short))
+            which, at = spans(self._entry_bounds, rows[short])
+            short = short[which]
+            low, high = graph.offsets[[owners[piece.start], owners[piece.stop - 1] + 1]]
+            pairs, is_member = _find(self._keys[low:high], owners[short] * size + self._senders[at])
+            which, others = spans(graph.offsets, owners[long])
+            long, others = long[which][~is_marked[others]], others[~is_marked[others]]
+            sends = _find(self._edges, entries[long] * size + graph.members[others])[1]
+            pairs = np.append(low + pairs[is_member], others[sends])
+            ways, is_new = np.append(short[is_member], long[sends]), ~is_marked[pairs]
             pairs, earliest = np.unique(pairs[is_new], return_index=True)
-            is_marked[pairs] = used[choices[is_new][earliest]] = True
+            is_marked[pairs] = used[choices[ways[is_new][earliest]]] = True
             np.subtract.at(missing, self._supports[pairs], 1)
             found.append(pairs)
         return found
+
+
+def _find(ordered: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each key is, and whether it is there at all."""
+    places = ordered[:-1].searchsorted(keys)
+    return places, ordered[places] == keys

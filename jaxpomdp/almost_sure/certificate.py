@@ -19,6 +19,7 @@ from jaxpomdp.model import Model
 from jaxpomdp.policy.controller import Controller, is_random
 
 _CHAIN = "the strategy's Markov chain"
+_BRIEF = 2  # a move with so few signals goes straight on to them, with no node between
 
 
 def passes(model: Model, goal: Goal, controller: Controller, caps: Caps) -> bool:
@@ -74,8 +75,8 @@ class _Chain:
         self._model, self._goal, self._moves = model, goal, model.exact.transition
         self._actions = np.asarray(controller.actions)
         self._successors = np.asarray(controller.successors)
-        self._shape = len(self._actions), len(goal.automaton.states), *model.reward.shape[::-1]
-        self._shape = *self._shape[:3], self._shape[3] + 1
+        modes = len(goal.automaton.states)
+        self._shape = len(self._actions), modes, model.num_states, 1 + model.num_actions
         if np.prod(self._shape, dtype=float) >= 2.0**62:
             raise CapExceeded(f"{_CHAIN} is too large to number.", "max_links")
         emitted = [(table.T > 0).nonzero() for table in model.exact.likelihood]
@@ -105,29 +106,36 @@ class _Chain:
         return table.ravel()[keys % table.size] + goal.automaton.priorities[modes] * is_acting
 
     def expand(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        goal, model, count = self._goal, self._model, self._model.num_states
-        nodes, modes, states, phases = np.unravel_index(keys, self._shape)
+        is_acting = keys % self._shape[3] == 0
+        acting, waiting = np.flatnonzero(is_acting), np.flatnonzero(~is_acting)
+        which, moved = self._moved(keys[acting])
+        acting, is_brief = acting[which], self.degrees(moved) <= _BRIEF
+        which, seen = self._seen(np.append(keys[waiting], moved[is_brief]))
+        seeing = np.append(waiting, acting[is_brief])[which]
+        return np.append(acting[~is_brief], seeing), np.append(moved[~is_brief], seen), keys[:0]
 
-        acting = np.flatnonzero((phases == 0) & ~goal.reach[states] & ~goal.avoid[states])
-        which, actions = _options(self._actions[nodes[acting]])
-        acting, actions = acting[which], actions.astype(np.int64)
+    def _moved(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What acting leads to: the place of each source among `keys`, and the target's key."""
+        goal, model = self._goal, self._model
+        nodes, modes, states, _ = np.unravel_index(keys, self._shape)
+        going = np.flatnonzero(~goal.reach[states] & ~goal.avoid[states])
+        which, actions = _options(self._actions[nodes[going]])
+        going, actions = going[which], actions.astype(np.int64)
         if model.allowed is not None:
-            is_lawful = model.allowed[actions, states[acting]]
-            acting, actions = acting[is_lawful], actions[is_lawful]
-        which, at = spans(self._moves.indptr, actions * count + states[acting])
-        has_chance = self._moves.data[at] > 0
-        which, at = which[has_chance], at[has_chance]
-        acting = acting[which]
-        moved = self.key(nodes[acting], modes[acting], self._moves.indices[at], 1 + actions[which])
+            is_lawful = model.allowed[actions, states[going]]
+            going, actions = going[is_lawful], actions[is_lawful]
+        which, at = spans(self._moves.indptr, actions * model.num_states + states[going])
+        going, phases = going[which], 1 + actions[which]
+        return going, self.key(nodes[going], modes[going], self._moves.indices[at], phases)
 
-        seeing = np.flatnonzero(phases)
-        which, at = spans(self._signal_bounds, (phases[seeing] - 1) * count + states[seeing])
-        seeing, signals = seeing[which], self._signals[at]
-        taken = (phases[seeing] - 1) % self._successors.shape[1]
+    def _seen(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same for seeing a signal."""
+        goal, model = self._goal, self._model
+        nodes, modes, states, phases = np.unravel_index(keys, self._shape)
+        seeing, at = spans(self._signal_bounds, (phases - 1) * model.num_states + states)
+        signals, taken = self._signals[at], (phases[seeing] - 1) % self._successors.shape[1]
         which, followed = _options(self._successors[nodes[seeing], taken, signals])
         seeing, observations = seeing[which], signals[which] % model.num_observations
         letters = goal.state_letters[states[seeing]] + goal.observation_letters[observations]
-        seen = self.key(
-            followed, goal.automaton.transitions[modes[seeing], letters], states[seeing], 0
-        )
-        return np.append(acting, seeing), np.append(moved, seen), keys[:0]
+        modes = goal.automaton.transitions[modes[seeing], letters]
+        return seeing, self.key(followed, modes, states[seeing], 0)

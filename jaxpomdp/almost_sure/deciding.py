@@ -22,7 +22,7 @@ from jaxpomdp.model import Model
 from jaxpomdp.policy.controller import Controller
 
 # What is only reported gets this share of `max_pairs`, and so many links a pair.
-_REPORTING_SHARE, _REPORTING_LINKS = 10, 25
+_REPORTING_SHARE, _REPORTING_LINKS = 10, 10
 
 
 def decide(

@@ -52,7 +52,7 @@ def decide(
     """Tell whether an objective, by default the file's priorities, can hold with probability 1."""
     if output is not None:
         _require_safe(output, [source, *filter(None, [automaton])])
-    model = (_renormalised if renormalise else jp.load)(source, discount=discount, horizon=horizon)
+    model = jp.load(source, discount=discount, horizon=horizon, renormalise=renormalise)
     given = {name: value for name, value in flags.items() if value is not None}
     for name in given.keys() & _SETS.keys():
         given[name] = _listed(f"--{name}", ",".join(given[name]), model.states)
@@ -81,17 +81,6 @@ def decide(
         "seconds": seconds,
     }
     return Result(summary, details, _text(summary, verdict, output))
-
-
-def _renormalised(source: str, *, discount: float | None, horizon: int | None) -> "jp.Model":
-    from jaxpomdp.formats.pomdp import read_pomdp
-    from jaxpomdp.formats.pomdpx import is_xml
-    from jaxpomdp.formats.text import decoded, read_bytes
-
-    if is_xml(data := read_bytes(source)):
-        raise file_error(source, "--renormalise is for .pomdp files.")
-    model = read_pomdp(decoded(data), source, discount=discount, renormalise=True)
-    return model.replace(horizon=horizon)
 
 
 def _require_safe(output: str, inputs: list[str]) -> None:

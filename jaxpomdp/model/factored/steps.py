@@ -13,6 +13,8 @@ from jaxpomdp.model.factored.space import Points, Space
 from jaxpomdp.model.limits import check_entries
 from jaxpomdp.model.names import Names
 
+_LEAST = math.ulp(0)  # where a product of chances stops, since what can happen must keep a chance
+
 
 class Choice(NamedTuple):
     """At each point, a distribution over the joint values of a few variables."""
@@ -81,6 +83,7 @@ class Step:
                 np.repeat(array, np.diff(drawn.indptr)) for array in (point, weight, shift)
             )
             weight *= drawn.data
+            np.maximum(weight, _LEAST, out=weight)
             shift += drawn.indices
         return Step(space.at(self.sources.flat.reshape(-1)[point]), weight, shift)
 
@@ -100,5 +103,7 @@ def likelihood(observations: Space, choices: Sequence[Choice], grid: Points) -> 
     product = np.ones((1,) * (1 + grid.flat.ndim))
     for over, rows, table in choices:
         chances = table[rows.reshape(-1)].toarray().T[over.flat(every)]
-        product = product * chances.reshape(-1, *(1,) * (grid.flat.ndim - rows.ndim), *rows.shape)
+        chances = chances.reshape(-1, *(1,) * (grid.flat.ndim - rows.ndim), *rows.shape)
+        is_possible, product = (product > 0) & (chances > 0), product * chances
+        np.maximum(product, _LEAST, out=product, where=is_possible)
     return product
