@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxpomdp.arrays import Array, contract, pick, take
 from jaxpomdp.model import Tables
+from jaxpomdp.moving import pull, pull_each, weighted_rows
 
 Count = jax.Array | int
 _Carry = TypeVar("_Carry")
@@ -136,12 +137,18 @@ def select(
 def assemble(tables: Tables, vectors: jax.Array, actions: jax.Array, links: jax.Array) -> jax.Array:
     """The value of taking each of [...] actions and then following its [..., Z] links: [..., S]."""
     linked = take(vectors, links)  # [..., Z, S']
-    future = tables.pull(tables.weigh_each(linked, actions).sum(axis=-2), actions)
+    future = pull(tables, tables.weigh_each(linked, actions).sum(axis=-2), actions)
     return tables.reward[actions] + tables.discount * future
 
 
+def assemble_all(tables: Tables, vectors: jax.Array, links: jax.Array) -> jax.Array:
+    """The same for every action: [B, A, Z] links give [B, A, S]."""
+    future = pull_each(tables, weighted_rows(vectors, links, tables.likelihood))
+    return tables.reward + tables.discount * future
+
+
 def state_backup(tables: Tables, values: jax.Array) -> jax.Array:
-    """The same for every action where the next state is seen: [S'] values give [A, S]."""
+    """The same where the next state is seen: [S'] values give [A, S]."""
     return tables.reward + tables.discount * tables.moves.pull(values)
 
 

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxpomdp.arrays import Array, is_traced
 from jaxpomdp.belief import Sighting, normalise
 from jaxpomdp.logs import Log, Steps
 from jaxpomdp.model import Model, Tables
+from jaxpomdp.moving import push
 from jaxpomdp.timetable import Timetable
 
 
@@ -101,14 +103,17 @@ def forward(timetable: Timetable, log: Log, dtype: Any = float) -> tuple[jax.Arr
     """The [..., T, S] beliefs, and the [..., T] logarithm of each step's evidence."""
     *batch, count = log.steps.real.shape
 
-    def step(carry: tuple, logged: tuple[jax.Array, Steps]) -> tuple[tuple, tuple]:
-        carry, evidence, scale = timetable.apply(_step, logged[0], *carry, logged[1], log.labels)
-        return carry, (carry[0].astype(dtype), evidence, scale)
+    def step(beliefs: jax.Array, logged: tuple[jax.Array, Steps]) -> tuple[jax.Array, tuple]:
+        beliefs, evidence, scale = timetable.apply(_step, logged[0], beliefs, logged[1], log.labels)
+        return beliefs, (beliefs.astype(dtype), evidence, scale)
 
+    # All but the product is quicker to do again than to store.
+    keep = jax.checkpoint_policies.save_only_these_names("predicted")
+    step = jax.checkpoint(step, policy=keep, prevent_cse=False)
     start = jnp.asarray(log.start, float)
     first = jnp.broadcast_to(start, (*batch, start.shape[-1]))
     by_step = jax.tree.map(lambda part: jnp.moveaxis(part, len(batch), 0), log.steps)
-    _, outputs = jax.lax.scan(step, (first, jnp.ones_like(first)), (jnp.arange(count), by_step))
+    _, outputs = jax.lax.scan(step, first, (jnp.arange(count), by_step))
     history, evidence, scale = (jnp.moveaxis(part, 0, len(batch)) for part in outputs)
     logs = jnp.where(evidence <= 0, -jnp.inf, jnp.log(jnp.where(evidence <= 0, 1, evidence)))
     # Traced indices pass unchecked, and reading out of range raises nothing.
@@ -120,31 +125,20 @@ def forward(timetable: Timetable, log: Log, dtype: Any = float) -> tuple[jax.Arr
 
 
 def _step(
-    tables: Tables, beliefs: jax.Array, gains: jax.Array, now: Steps, labels: Array | None
-) -> tuple[tuple[jax.Array, jax.Array], jax.Array, jax.Array]:
-    """The new beliefs and gains; the evidence; the logarithm of a factor that it leaves out.
-
-    A state of probability zero still has a derivative, which grows without limit while that state
-    explains the log better than the others. `gains` bounds the growth, so that it can be cut off
-    before it overflows and spoils the other derivatives.
-    """
+    tables: Tables, beliefs: jax.Array, now: Steps, labels: Array | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The new beliefs, the evidence, and the logarithm of a factor that it leaves out."""
     before, first_scale = _relative(now.reward_logs, beliefs)
-    predicted = tables.push(beliefs * before, now.actions)
+    predicted = checkpoint_name(push(tables, beliefs * before, now.actions), "predicted")
     weights = jnp.ones_like(predicted) if now.likelihoods is None else now.likelihoods
     if now.observations is not None:
         weights = tables.weigh(jnp.asarray(weights), now.actions, now.observations)
     if labels is not None and now.observed is not None:
         weights = weights * Sighting(labels, now.observed).matches()
     after, scale = _relative(now.log_likelihoods, predicted * weights)
-    weights = weights * after
-    updated, evidence = normalise(predicted * weights)
-
-    grown = tables.push(jnp.where(beliefs == 0, gains * before, 0), now.actions) + 1
-    grown = jax.lax.stop_gradient(grown * weights / jnp.where(evidence > 0, evidence, 1)[..., None])
-    is_cut = (updated == 0) & (grown > jnp.finfo(grown.dtype).max ** 0.25)
-    beliefs = jnp.where(now.real[..., None], _constant_where(is_cut, updated), beliefs)
-    gains = jnp.where(is_cut | (updated != 0), 1, grown + 1)
-    return (beliefs, gains), evidence, jnp.zeros_like(evidence) + first_scale + scale
+    updated, evidence = normalise(predicted * (weights * after))
+    beliefs = _tamed(jnp.where(now.real[..., None], updated, beliefs))
+    return beliefs, evidence, jnp.zeros_like(evidence) + first_scale + scale
 
 
 def _relative(logs: Array | None, chances: jax.Array) -> tuple[Any, Any]:
@@ -156,15 +150,17 @@ def _relative(logs: Array | None, chances: jax.Array) -> tuple[Any, Any]:
     return jnp.exp(jnp.minimum(logs - top[..., None], 20)), top  # only states with none reach 20
 
 
-@jax.custom_jvp
-def _constant_where(mask: jax.Array, values: jax.Array) -> jax.Array:
-    """`values`. The mask is for derivatives alone, so without them it is never computed."""
-    return values
+def _tamed(beliefs: jax.Array) -> jax.Array:
+    """The same beliefs, whose derivatives cannot overflow.
 
-
-@_constant_where.defjvp
-def _masked_tangent(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    return _constant_where(*primals), jnp.where(primals[0], 0, tangents[1])
+    A state of probability 0 has a derivative, which grows exponentially while that state explains
+    the log better than the others. Once infinite, it would turn every other one into NaN.
+    """
+    limit = jnp.where(beliefs == 0, jnp.finfo(beliefs.dtype).max ** 0.4, jnp.inf)
+    # Solving x = beliefs is the one way to put a function on both tangents and cotangents.
+    return jax.lax.custom_linear_solve(
+        lambda x: x, beliefs, lambda _, x: jax.lax.clamp(-limit, x, limit), symmetric=True
+    )
 
 
 @jax.jit(static_argnums=2)

@@ -11,7 +11,6 @@ from jaxpomdp.arrays import contract
 
 _MEMORY = 8  # past steps that Anderson acceleration combines
 _PATIENCE = 2 * _MEMORY  # steps without a smaller residual, before acceleration is given a rest
-_NOISE = 16  # a residual that stalls within this many epsilons of the largest entry is rounding
 _LOOSEST_DERIVATIVE = 1e-4
 
 
@@ -23,12 +22,13 @@ class FixedPoint(NamedTuple):
 
 
 def fixed_point(
-    step: Callable[[Any], Any], guess: Any, *, tolerance: Any, max_iterations: Any
+    step: Callable[[Any], Any], guess: Any, *, tolerance: Any, max_iterations: Any, noise: int = 16
 ) -> FixedPoint:
     """The x with step(x) = x, for a contraction on a pytree of floats.
 
     Iteration ends when the residual is within `tolerance`, or is only rounding: tolerance 0 asks
-    for all that the precision can give. The error in x is at most residual / (1 - modulus).
+    for all that the precision can give. A residual that stalls within `noise` epsilons of the
+    largest entry counts as rounding. The error in x is at most residual / (1 - modulus).
 
     Derivatives with respect to whatever `step` closes over are implicit, in either mode and of any
     order. Each is one more matrix-free solve, with `tolerance` relative to its right-hand side
@@ -41,14 +41,14 @@ def fixed_point(
         return ravel_pytree(step(unravel(point)))[0].astype(point.dtype) - point
 
     def solve(function: Callable, point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        root, *report = _find_root(function, point, tolerance, max_iterations)
+        root, *report = _find_root(function, point, tolerance, max_iterations, noise)
         return root, jnp.array(report, float)  # custom_root takes only floats beside the root
 
     def solve_linear(product: Callable, target: jax.Array) -> jax.Array:
         size = _largest(target)
         unit = target / jnp.where(size > 0, size, 1)
         share = jnp.minimum(tolerance, _LOOSEST_DERIVATIVE)
-        found = _find_root(lambda point: product(point) - unit, -unit, share, max_iterations)
+        found = _find_root(lambda point: product(point) - unit, -unit, share, max_iterations, noise)
         return found.value * jnp.where(found.converged, size, jnp.nan)
 
     def solve_tangent(product: Callable, target: jax.Array) -> jax.Array:
@@ -116,7 +116,7 @@ class _Search(NamedTuple):
 
 
 def _find_root(
-    residual_at: Callable, start: jax.Array, tolerance: jax.Array, max_iterations: Any
+    residual_at: Callable, start: jax.Array, tolerance: jax.Array, max_iterations: Any, noise: int
 ) -> FixedPoint:
     """Iterate x + residual_at(x), with Anderson acceleration.
 
@@ -126,8 +126,8 @@ def _find_root(
     epsilon = jnp.finfo(start.dtype).eps
 
     def is_done(search: _Search) -> jax.Array:
-        noise = epsilon * _largest(search.best) * jnp.where(search.misses >= _MEMORY, _NOISE, 1)
-        return (search.least <= jnp.maximum(tolerance, noise)) & (search.least < jnp.inf)
+        floor = epsilon * _largest(search.best) * jnp.where(search.misses >= _MEMORY, noise, 1)
+        return (search.least <= jnp.maximum(tolerance, floor)) & (search.least < jnp.inf)
 
     def goes_on(search: _Search) -> jax.Array:
         is_broken = (search.iterations > 0) & (search.least == jnp.inf)

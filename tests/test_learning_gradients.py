@@ -10,6 +10,8 @@ from models import build, build_observed, distributions, random_dense, random_ob
 import jaxpomdp as jp
 from jaxpomdp import learning
 
+# These programs run a few times on tiny models, so optimising them would only take time.
+quickly = jax.jit(compiler_options={"xla_backend_optimization_level": 0})
 PARTS = ["transition", "observation", "start", "discount"]
 
 
@@ -34,13 +36,15 @@ def beliefs_of(model):
 
 
 def logs_of(model):
-    def at_random(belief):
-        lawful = jnp.ones(3) if model.allowed is None else model.allowed @ belief > 0.5
-        return lawful / lawful.sum()
-
-    steps = jp.simulate(0, model, at_random, episodes=4, steps=5, trajectories=True).trajectories
-    lengths = np.minimum((steps.actions >= 0).sum(axis=1), [5, 3, 1, 0])
-    return steps.actions, steps.observations, lengths
+    """Four episodes that can happen, padded with -1."""
+    rng, lengths = np.random.default_rng(0), np.array([5, 3, 1, 0])
+    states, steps = rng.choice(model.num_states, 4, p=model.start), []
+    for _ in range(5):
+        actions = rng.integers(3, size=4)
+        states, signals = model.exact.sample(states, actions, rng)
+        steps.append([actions, signals % model.num_observations])
+    logs = np.where(np.arange(5) < lengths[:, None], np.moveaxis(steps, 0, -1), -1)
+    return *logs, lengths
 
 
 def total(outputs):
@@ -57,7 +61,7 @@ def check(function, point, second_order=False):
     def value(at):
         return total(function(unravel(at)))
 
-    @jax.jit
+    @quickly
     def derivatives(at):
         if second_order:
             (height, gradient), (slope, curve) = jax.jvp(
@@ -80,19 +84,18 @@ def check(function, point, second_order=False):
 
 
 @pytest.mark.parametrize("kind", ["dense", "blocks"])
-def test_filter_and_smoother(kind):
+@pytest.mark.parametrize("run", [jp.filter, jp.smooth])
+def test_filter_and_smoother(run, kind):
     model = example(kind)
     parameters, rebuild = learning.unconstrain(model, PARTS)
     actions, observations, lengths = logs_of(model)
     vectors = np.random.default_rng(0).uniform(0.1, 1, (2, *actions.shape, model.num_states))
 
-    def both(point):
+    def beliefs(point):
         log = {"likelihoods": point[1][0], "log_likelihoods": point[1][1], "lengths": lengths}
-        return [
-            run(rebuild(point[0]), actions, observations, **log) for run in (jp.filter, jp.smooth)
-        ]
+        return run(rebuild(point[0]), actions, observations, **log)
 
-    check(both, (parameters, vectors), second_order=kind == "dense")
+    check(beliefs, (parameters, vectors), second_order=run is jp.filter)
 
 
 def outputs_of(planner, model, beliefs, **settings):
@@ -158,7 +161,7 @@ def test_gradients_are_finite_at_ties_zeros_and_temperature_zero(tiger):
     """Every action is as good as any other, and the beliefs include certainties."""
     tied, beliefs = tiger.replace(reward=np.zeros((3, 2))), np.array([[1, 0], [0.5, 0.5], [0, 1]])
 
-    @jax.jit
+    @quickly
     @jax.grad
     def slopes(point):
         model, temperature = point
@@ -177,7 +180,7 @@ def test_gradients_are_finite_at_ties_zeros_and_temperature_zero(tiger):
 def test_a_state_of_probability_zero_that_fits_a_long_log_better(tiger):
     sure = tiger.replace(start=[1, 0])
 
-    @jax.jit
+    @quickly
     @jax.grad
     def slopes(model, length):
         return jp.filter(model, [0] * 600, [1] * 600, lengths=length)[1]

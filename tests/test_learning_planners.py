@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -91,7 +93,23 @@ def test_unrolled_backups_go_on_from_a_guess(tiger):
 
 
 def test_backups_that_cycle_give_a_real_controller():
-    pytest.skip("to be found")
+    maze = jp.load("maze")
+    beliefs = jp.sample_beliefs(0, maze, 48)
+
+    @jax.jit
+    @functools.partial(jax.grad, has_aux=True)
+    def slopes(reward):
+        plan = learning.pbvi(maze.replace(reward=reward), beliefs)
+        return plan.value(maze.start), (plan, plan.value(maze.start))
+
+    visits, (plan, value) = jax.device_get(slopes(maze.reward))
+    assert (plan.converged, plan.cycled) == (False, True)
+    assert 0 < plan.residual < 0.05
+    # The derivative in the reward is a controller's discounted occupancy, which earns the value.
+    assert visits.min() >= -1e-5
+    assert visits.sum() == pytest.approx(1 / (1 - maze.discount), rel=1e-3)
+    assert (visits * maze.reward).sum() == pytest.approx(value, rel=1e-3)
+    assert value > 1.75
 
 
 def test_a_fixed_point_that_is_not_reached_is_reported():
@@ -126,6 +144,12 @@ def test_a_stack_is_solved_in_one_call(storage):
     found = jax.vmap(lambda model: learning.value_iteration(model, temperature=0.2))(models)
     expected = [state_q_values([dense] * 50, True, np.zeros(5), 0.2) for dense in denses]
     np.testing.assert_allclose(found.q_values, expected, atol=1e-5)
+
+
+def test_a_plan_with_a_horizon_earns_its_value(tiger):
+    model = tiger.replace(horizon=3)
+    run = jp.simulate(0, model, learning.pbvi(model, LINE), episodes=20_000)
+    assert run.mean == pytest.approx(2.3098, abs=4 * run.stderr)
 
 
 def test_a_soft_agent_draws_from_its_probabilities(tiger):

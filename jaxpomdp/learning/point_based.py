@@ -190,6 +190,7 @@ def _implicit(
         search.vectors,
         tolerance=settings.tolerance,
         max_iterations=settings.max_iterations // _ROUND + 1,
+        noise=16 * _ROUND,  # each sweep rounds
     )
     is_solved = held.converged & search.has_ended
     last = differentiable_if(is_solved, held.value)

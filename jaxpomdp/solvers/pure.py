@@ -13,6 +13,7 @@ from jaxpomdp.arrays import Array, contract, is_traced
 from jaxpomdp.backups import (
     Mixture,
     assemble,
+    assemble_all,
     best_offered,
     largest_tile,
     lawful_actions,
@@ -169,7 +170,7 @@ def sweep(
             links, offered = _remembered(links), lawful_actions(allowed, beliefs)
         else:
             links, offered = held.links, held.mixture.used
-        candidates = assemble(tables, vectors, every, links)  # [B, A, S]
+        candidates = assemble_all(tables, vectors, links)  # [B, A, S]
         q_values = contract("bs,bas->ba", beliefs, candidates)
         mixture = soften(q_values, points.temperature, offered)
         actions = best_offered(q_values, offered) if held is None else held.actions
