@@ -116,7 +116,7 @@ def main() -> None:
         return one_gradient(arguments.child[0], int(arguments.child[1]))
     parts = {
         "time": time_gradients,
-        "memory": lambda: measure_memory([("ring:0.73", 2), ("ring:0.9975", 2)]),
+        "memory": lambda: measure_memory([("ring:0.73", 2), ("ring:0.9985", 2)]),
         "large": lambda: measure_memory([("rocksample:7,8", 32)]),
         "optimise": lambda: optimise_untuned(arguments.models),
     }

@@ -24,7 +24,7 @@ class Chain(NamedTuple):
         """From a checked controller."""
         count, choices = controller.num_nodes, world.stages.reward.shape[-2]
         actions, start = _chances(controller.actions, choices), _chances(controller.start, count)
-        first = world.start[:, None] * (start if start.ndim == 1 else start[world.observed])
+        first = (start if start.ndim == 1 else start[world.observed]) * world.start[:, None]
         scale = jnp.ones((1, count))
         if world.allowed is not None:
             lawful = contract("as,ka->sk", world.allowed.astype(actions.dtype), actions)

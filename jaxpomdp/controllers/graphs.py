@@ -35,9 +35,11 @@ def first_nodes(model: Model, policy: Graph) -> Array:
     is_abstract = is_traced((model.start, policy))
     xp: Any = jnp if is_abstract else np
     product: Any = contract if is_abstract else np.einsum
-    graph, start, handicap = policy, xp.asarray(model.start), 0
-    if isinstance(graph, HorizonPolicy):
-        graph, handicap = graph.graph, xp.where(graph.steps_left == model.horizon, 0, np.inf)
+    start = xp.asarray(model.start)
+    if isinstance(policy, HorizonPolicy):
+        graph, handicap = policy.graph, xp.where(policy.steps_left == model.horizon, 0, np.inf)
+    else:
+        graph, handicap = policy, 0
 
     def cut(states: Array) -> Array:
         """[X, W]. A block that the start rules out gets the node that suits it evenly."""

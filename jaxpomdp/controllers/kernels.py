@@ -68,7 +68,7 @@ def _values_by_steps(world: World, chain: Chain) -> jax.Array:
         stage = world.at(step)
         return chain.reward(stage) + world.discount * chain.pull(stage, values), None
 
-    final = world.final[:, None] + jnp.zeros_like(chain.first)
+    final = jnp.zeros_like(chain.first) + world.final[:, None]
     return jax.lax.scan(back_up, final, jnp.arange(world.horizon), reverse=True)[0]
 
 

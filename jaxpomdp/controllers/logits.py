@@ -34,7 +34,7 @@ def memoryless(actions: Any, first: Any) -> Controller:
 def _reactive(actions: Any) -> Controller:
     signals = len(actions) - 1
     links = np.tile(np.arange(signals, dtype=np.int32), (signals + 1, 1, 1))
-    return Controller(actions, links, np.int32(signals))
+    return Controller(actions, links, np.array(signals, np.int32))
 
 
 class Logits(NamedTuple):

@@ -90,7 +90,7 @@ def optimise(
 
     near = None if initial is None else starts.shaped(initial, shapes)
     best, history = _climb_all(key, world, near, limits, shapes, restarts, batch, optimiser, steps)
-    is_abstract = is_traced(best)
+    is_abstract = is_traced((best, model, initial))
     with contextlib.nullcontext() if is_abstract else in_float64():
         controllers, values = _finish(world, best, near, limits, batch)
     if is_abstract:

@@ -43,7 +43,7 @@ def require_memoryless(initial: Controller, signals: int) -> None:
 def shaped(initial: Controller, shapes: Shapes) -> list[Any]:
     """Its chances, in the shapes of logits. No link leads to the added nodes."""
     xp: Any = jnp if is_traced(initial) else np
-    fields = []
+    fields: list[Any] = []
     for field, shape in zip(jax.tree.leaves(initial), shapes, strict=False):
         count = shape[-1]
         if is_random(field):
@@ -68,7 +68,8 @@ def drawn(key: jax.Array, shapes: Shapes, restarts: int, near: list[jax.Array] |
         mixed = jax.tree.map(lambda p, x: (1 - blur) * p + blur * jax.nn.softmax(x), near, fields)
         return Logits(*map(jnp.log, mixed))
 
-    return jax.vmap(draw)(jax.random.split(key, restarts), (np.arange(restarts) + 0.5) / restarts)
+    shares = (jnp.arange(restarts) + 0.5) / restarts
+    return jax.vmap(draw)(jax.random.split(key, restarts), shares)
 
 
 def _at_random(key: jax.Array, shapes: Shapes, stickiness: jax.Array) -> list[jax.Array]:

@@ -96,7 +96,7 @@ class Walk:
             blocks, recurring = self.steps[0][0], self._cycles()[2]
             nodes = Nodes(values, self.homes, self.actions, self.links)
             links = renumbered(self.links[recurring], recurring.searchsorted(range(len(values))))
-            inner = Nodes(*(column[recurring] for column in nodes[:3]), links)
+            inner = Nodes(values[recurring], self.homes[recurring], self.actions[recurring], links)
             self._settle(functools.partial(Evaluation(blocks, inner).passes, 0), inner.vectors)
             values[recurring] = inner.vectors
             next(Evaluation(blocks, nodes).passes(0))

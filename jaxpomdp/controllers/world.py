@@ -118,7 +118,8 @@ def _stage(model: Model, stage: Model, is_sparse: bool) -> Stage:
     if isinstance(transition, SparseTransition):
         rows, reached = transition.pattern.matrix(np.ones(len(transition.pattern))).tocoo().coords
         chances = transition.weights * acts.ravel()[rows]
-        moves = Entries(*np.divmod(rows, model.num_states), reached, chances)
+        actions, states = np.divmod(rows, model.num_states)
+        moves = Entries(actions, states, reached, chances)
         moves = moves if is_sparse else Table(moves.written_out(transition.shape))
     else:
         moves = Table(transition * acts[..., None])
