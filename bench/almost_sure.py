@@ -55,7 +55,7 @@ def belt(length: int = 20) -> jp.Model:
 
 
 def leaving_rocks() -> tuple[jp.Model, dict]:
-    model = jp.load("rocksample:7,9")
+    model = jp.load("rocksample:8,9")
     return model, {"reach": model.terminal}
 
 

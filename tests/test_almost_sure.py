@@ -370,6 +370,14 @@ def test_the_command(run, doors, tmp_path):
         assert (code, out, err.count("\n")) == (2, "", 1)
 
 
+def test_the_strategy_of_a_file_with_no_discount_is_simulated(run, tmp_path, monkeypatch):
+    (tmp_path / "feet.pomdp").write_text(FEET)
+    assert run("feet.pomdp -o s.npz")[0] == 0
+    words = "jaxpomdp simulate feet.pomdp --policy s.npz --steps 5 --episodes 3"
+    monkeypatch.setattr(sys, "argv", words.split())
+    assert main() == 0
+
+
 def test_the_flags_need_no_numpy():
     code = "import sys, jaxpomdp.cli.deciding; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

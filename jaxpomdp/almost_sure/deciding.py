@@ -79,7 +79,7 @@ def decide(
         rule if hit is None else f"{rule} A cap was hit: {hit}",
         step,
         None if graph is None else len(graph),
-        hit and hit.cap,
+        None if hit is None else hit.cap,
         strategy,
         judged.strong,
         judged.reported_weak(),

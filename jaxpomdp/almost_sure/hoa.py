@@ -200,7 +200,10 @@ class _Reader:
     def _letters(self) -> list[int]:
         """The label of each proposition, and last of all letters."""
         letters = np.arange(1 << len(self._propositions))
-        masks = [*(letters >> bit & 1 for bit in range(len(self._propositions))), letters >= 0]
+        masks = [
+            *((letters >> bit & 1) > 0 for bit in range(len(self._propositions))),
+            letters >= 0,
+        ]
         return [
             int.from_bytes(np.packbits(m, bitorder="little").tobytes(), "little") for m in masks
         ]

@@ -20,7 +20,7 @@ def staged(models: Iterable[Model], *, terminal_value: Any = None) -> Model:
     """
     if not isinstance(models, Iterable) or not (steps := list(models)):
         raise InputError("staged takes a list of models, one for each step.")
-    first, numbers, stages = steps[0], dict[int, int](), []
+    first, numbers, stages = steps[0], dict[int, int](), list[Stage]()
     for step, model in enumerate(steps):
         if id(model) not in numbers:
             _require_alike(first, model, step)
