@@ -2,7 +2,7 @@
 
 python bench/exact.py PATH/TO/pomdp-solve [FILE[:HORIZON] ...] [--select]
 
-A file without a horizon gets the first at which pomdp-solve has used 5 s of processor time. It is
+A file without a horizon gets the first at which pomdp-solve has used 6 s of processor time. It is
 left out if pomdp-solve converges sooner, or does not finish that step within 30 s.
 """
 
@@ -41,7 +41,7 @@ FILES = [
     "shuttle.95.POMDP",
     "tiger.95.POMDP",
 ]
-LEAST_SECONDS, MOST_SECONDS = 5, 30
+LEAST_SECONDS, MOST_SECONDS = 6, 30  # above 5, so that the timed run takes 5 s despite noise
 BELIEFS = 10_000
 COLUMNS = {
     "model": "",

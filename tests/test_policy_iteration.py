@@ -50,7 +50,7 @@ def test_sampled_backups_alone_come_close(name):
 
 def test_it_improves_where_the_exact_backup_is_too_large_and_repeats():
     model = Problem.plain(informative(0, (4, 12, 6), 0.9)).model
-    first, again = (jp.solve(model, max_rounds=2, seed=1, **METHOD) for _ in range(2))
+    first, again = (jp.solve(model, max_rounds=4, seed=1, **METHOD) for _ in range(2))
     assert (first.status, first.lower, first.upper) == ("max_rounds", again.lower, again.upper)
     assert_verified(model, first)
     blind, searched = jp.bounds.blind(model).value(model.start), jp.solve(model, max_rounds=4)

@@ -131,7 +131,7 @@ def lead_range(
     least, seen = (float(extreme(np.concatenate(samples))) for extreme in (np.min, np.max))
     room, most = max(precision, _FIRST_ROOM * (seen - least)), seen
     for (vectors, witnesses), (rivals, _) in pairs:
-        for numbers in heats(*vectors.shape, budget):
+        for numbers in heats(len(vectors), vectors.shape[1], budget):
             hints = witnesses[numbers]
             while numbers.size:
                 field = _Fixed(rivals)

@@ -63,9 +63,8 @@ class Games:
         return np.einsum("kn,knw->nw", weights, rivals[self._rivals[:, which]])
 
     def keep(self, which: np.ndarray) -> None:
-        self._inverse, self._rivals, self._scales = (
-            array.take(which, axis=-1) for array in (self._inverse, self._rivals, self._scales)
-        )
+        self._inverse = self._inverse.take(which, axis=-1)
+        self._rivals, self._scales = self._rivals[:, which], self._scales[:, which]
 
     def step(self, columns: np.ndarray, rivals: np.ndarray) -> np.ndarray:
         """Enters each game's [N, W] column, or a slack if that gains more. Returns which moved."""

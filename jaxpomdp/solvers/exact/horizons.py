@@ -107,10 +107,11 @@ class HorizonRun:
                 [model.sign * first.lower, model.sign * first.upper]
             )
             self._reporter.record(self._floor, self._ceiling)
-        now = {"seconds": stopping.seconds, "trace": list(self._reporter.trace), "rounds": rounds}
-        if settings.callback and settings.callback(
-            dataclasses.replace(self._first, status=None, **now)
-        ):
+        trace, seconds = list(self._reporter.trace), stopping.seconds
+        now = dataclasses.replace(
+            self._first, status=None, trace=trace, seconds=seconds, rounds=rounds
+        )
+        if settings.callback and settings.callback(now):
             stopping.is_interrupted = True
 
     def _solved(self, roofs: list[Roof]) -> Solution:

@@ -5,8 +5,6 @@ Say that `new` is the backup of `old`, and that another envelope's vectors lie b
 of `old`, and the choices of `new` give at least discount x `least` more than they did.
 """
 
-import numpy as np
-
 from jaxpomdp.model.blocks import Blocks
 from jaxpomdp.policy.layers import backed_up
 from jaxpomdp.policy.nodes import renumbered
