@@ -113,9 +113,10 @@ def lawful_nodes(blocks: Blocks, policy: PolicyGraph, which: np.ndarray | slice)
 
 def _wide_excess(exact: Exact, policy: BlockGraph, nodes: np.ndarray) -> float:
     """The most by which these nodes, which cover every state, exceed their backups."""
+    wide = np.asarray(policy.stored.wide)
     return max(
         (
-            policy.stored.wide[node - policy.num_narrow]
+            wide[node - policy.num_narrow]
             - wide_backup(exact, policy, int(policy.actions[node]), np.asarray(policy.links[node]))
         ).max()
         for node in nodes

@@ -53,8 +53,8 @@ def solve(
         max_rounds: with the same seed, on the same device, gives the same result every time.
         memory: bytes for the search, the policy and the upper bound, beyond the model itself.
             By default a third of the machine's, and 4e9 at least.
-        method: "auto"; the textbook "pbvi" or "perseus"; or "exact" or "policy-iteration", which
-            solve for every belief. A horizon takes "auto" or "exact".
+        method: "auto"; the textbook "pbvi" or "perseus"; "exact", which solves for every belief;
+            or "policy-iteration". A horizon takes "auto" or "exact".
         beliefs: the most beliefs to hold; or [N, S] beliefs to use in place of collecting any.
         expand: called each round with a `Search`; returns [..., S] beliefs to back up.
         callback: called with the solution so far whenever a bound moves. A true result stops it.

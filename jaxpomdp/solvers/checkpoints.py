@@ -18,7 +18,12 @@ from jaxpomdp.policy.nodes import Nodes
 from jaxpomdp.solvers.upper import Upper
 
 Path = str | os.PathLike[str]
-_FORMS = {"points": ("f", 2), "point_blocks": ("i", 1), "point_values": ("f", 1), "arcs": ("i", 1)}
+_FORMS: files.Forms = {
+    "points": ("f", 2),
+    "point_blocks": ("i", 1),
+    "point_values": ("f", 1),
+    "arcs": ("i", 1),
+}
 _MOST_WRITING = 0.1  # as a share of the time
 _MOST_STEPS = 256
 _NEGLIGIBLE = 1e-7  # of the demand

@@ -77,7 +77,7 @@ class UpperLayers:
     ) -> list[Points]:
         """Tighten towards a gap of `target`, for `credit` nominal seconds at most. Returns the
         beliefs met, for each count of steps left."""
-        top, met = len(self.layers) - 1, {}
+        top, met = len(self.layers) - 1, dict[int, np.ndarray]()
         floors = lower.values(top, self.roots.opening.points)
         count, claim = self.sizes.trials, self.roots.opening.value(floors)
         going = trials.begin(self.layers[top], self.roots, floors, count, rng, target, claim)
