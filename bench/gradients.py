@@ -17,7 +17,7 @@ from processes import print_table
 import jaxpomdp as jp
 from jaxpomdp import learning
 
-MODELS = {"dense": "random:64,5,16", "blocks": "rocksample:5,5"}
+MODELS = {"dense": "random:64,5,16", "blocks": "rocksample:4,4"}
 TEMPERATURE = 0.1
 
 

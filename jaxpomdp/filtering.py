@@ -132,7 +132,7 @@ def _step(
     predicted = checkpoint_name(push(tables, beliefs * before, now.actions), "predicted")
     weights = jnp.ones_like(predicted) if now.likelihoods is None else now.likelihoods
     if now.observations is not None:
-        weights = tables.weigh(jnp.asarray(weights), now.actions, now.observations)
+        weights = weights * tables.likelihood[now.actions, now.observations]
     if labels is not None and now.observed is not None:
         weights = weights * Sighting(labels, now.observed).matches()
     after, scale = _relative(now.log_likelihoods, predicted * weights)
@@ -178,7 +178,7 @@ def _smooth(timetable: Timetable, log: Log, dtype: np.dtype) -> tuple[jax.Array,
         return outputs[1].sum(), outputs
 
     real, logs = log.steps.real, log.steps.log_likelihoods
-    logs = jnp.zeros((*real.shape, jnp.shape(log.start)[-1])) if logs is None else logs
+    logs = jnp.zeros((*real.shape, timetable.kinds[0].start.shape[-1])) if logs is None else logs
     smoothed, (history, log_evidence) = jax.grad(log_likelihood, has_aux=True)(logs)
     total = log_evidence.sum(axis=-1)
     beliefs = jnp.where(real[..., None], smoothed, history)

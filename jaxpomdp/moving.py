@@ -42,7 +42,7 @@ def pull_each(tables: Tables, values: jax.Array) -> jax.Array:
     return _product(*tables.moves, by_column, None).T.reshape(values.shape)
 
 
-def weighted_rows(rows: jax.Array, indices: Array, weights: Array) -> jax.Array:
+def weighted_rows(rows: jax.Array, indices: Any, weights: Array) -> jax.Array:
     """The sum of the [K, N] rows that [..., W] indices name, times [..., W, N or 1] weights."""
     if indices.shape[-1] > _WRITTEN_OUT_UP_TO:
         return (take(rows, indices) * weights).sum(axis=-2)
@@ -69,10 +69,10 @@ def _multiply(rows: PaddedRows, vectors: jax.Array, actions: jax.Array | None) -
     for (columns, weights), (action, _) in zip(rows.buckets, _places(rows), strict=True):
         columns = columns + states * action[:, None] if actions is None else columns
         parts.append(weighted_rows(vectors, columns, weights[..., None]))
-    products = jnp.concatenate(parts)
+    products, position = jnp.concatenate(parts), jnp.asarray(rows.position)
     if actions is None:
-        return take(products, rows.position.ravel())
-    return _own(products, take(rows.position, actions).T)
+        return take(products, position.ravel())
+    return _own(products, take(position, actions).T)
 
 
 def _weight_slopes(
@@ -88,7 +88,8 @@ def _weight_slopes(
             own = jnp.where(actions == action[:, None], take(slopes, state), 0)
             parts.append(_row_products(vectors, columns, own))
         else:  # each vector meets only S of these rows, so go by state and then sum by action
-            places = jnp.clip(take(rows.position, actions).T - first, 0, len(columns) - 1)
+            places = take(jnp.asarray(rows.position), actions).T
+            places = jnp.clip(places - first, 0, len(columns) - 1)
             is_taken = jax.nn.one_hot(actions, count, dtype=slopes.dtype)
             terms = (_own(vectors, take(at, places)) * slopes for at in columns.T)
             sums = jnp.stack([contract("sn,na->sa", term, is_taken).ravel() for term in terms], 1)
@@ -97,7 +98,7 @@ def _weight_slopes(
     return parts
 
 
-def _row_products(rows: jax.Array, indices: Array, others: jax.Array) -> jax.Array:
+def _row_products(rows: jax.Array, indices: Any, others: jax.Array) -> jax.Array:
     """[R, W] products of the [K, N] rows that the indices name with [R, N] others."""
     if indices.shape[1] > _WRITTEN_OUT_UP_TO:
         return contract("rwn,rn->rw", take(rows, indices), others)

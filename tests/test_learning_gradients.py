@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 from models import build, build_observed, distributions, random_dense, random_observed
 
 import jaxpomdp as jp
-from jaxpomdp import learning
+from jaxpomdp import learning, moving
 
 # These programs run a few times on tiny models, so optimising them would only take time.
 quickly = jax.jit(compiler_options={"xla_backend_optimization_level": 0})
@@ -190,3 +190,30 @@ def test_a_state_of_probability_zero_that_fits_a_long_log_better(tiger):
     long = slopes(sure, 600)
     assert np.isfinite(ravel_pytree(long)[0]).all()
     assert long.observation[0, 0, 1] == pytest.approx(600 / 0.15)
+
+
+def test_sparse_products_have_the_derivatives_of_plain_gathers():
+    """With a full row and a full column, which are too long to be written out."""
+    rng = np.random.default_rng(0)
+    weights = np.eye(20)[rng.integers(20, size=(3, 20))]
+    weights[0, 0], weights[1, :, 0] = rng.uniform(0.1, 1, (2, 20))
+    dense = random_dense(0, (3, 20, 2))
+    model = build(dense._replace(transition=weights / weights.sum(-1, keepdims=True)), "sparse")
+    actions, every = np.array([0, 1, 2, 1]), np.tile(np.arange(3), (4, 1))
+
+    def ours(model, rows):
+        tables = model.tables()
+        moved = [move(tables, rows[:, 0], actions) for move in (moving.push, moving.pull)]
+        return total([*moved, moving.pull_each(tables, rows)])
+
+    def plain(model, rows):
+        tables = model.tables()
+        moved = [move(rows[:, 0], actions) for move in (tables.push, tables.pull)]
+        return total([*moved, tables.pull(rows, every)])
+
+    rows = rng.random((4, 3, 20))
+    found, expected = (
+        jax.tree.leaves(quickly(jax.value_and_grad(f, (0, 1)))(model, rows)) for f in (ours, plain)
+    )
+    for one, other in zip(found, expected, strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-12)

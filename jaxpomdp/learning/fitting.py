@@ -205,7 +205,7 @@ def _maximise(problem: _Problem, seed: Any, tolerance: Any, max_iterations: Any)
     for name, key in zip(DISTRIBUTIONS, jax.random.split(jax.random.key(seed), 3), strict=True):
         if (part := problem.parts.get(name)) is not None:
             nudges = jnp.exp(_NUDGE * jax.random.normal(key, part.free.shape))
-            first.tables[name] = part.shared_out(part.table * nudges)
+            first.tables[name] = part.shared_out(nudges * part.table)
     worst = jnp.asarray(-jnp.inf, float)
     begun = _Climb(first, jnp.ones(()), first, first, worst, worst, jnp.int32(0), jnp.bool(False))
     last = jax.lax.while_loop(goes_on, advance, begun)

@@ -148,8 +148,8 @@ def _mask(name: str, which: Any, shape: tuple[int, ...], first_axis: Names) -> n
 
 
 @jax.jit(static_argnums=1)
-def _parameters(parts: dict[str, Part], dtype: np.dtype) -> dict[str, jax.Array]:
-    def of(name: str, part: Part) -> jax.Array:
+def _parameters(parts: dict[str, Part], dtype: np.dtype) -> dict[str, Any]:
+    def of(name: str, part: Part) -> Array:
         if name in DISTRIBUTIONS:
             return jnp.log(jnp.where(part.free, part.table, 1))
         return jnp.log(part.table) - jnp.log1p(-part.table) if name == "discount" else part.table

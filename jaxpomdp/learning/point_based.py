@@ -72,7 +72,7 @@ def _first(tables: Tables, points: Points, guess: Any) -> jax.Array:
     if len(guess) <= points.shape[0]:
         return jnp.resize(guess, points.shape).astype(float)
     best = best_vectors(points.beliefs, guess, len(guess))
-    return guess[jnp.resize(best, points.shape[0])].astype(float)
+    return guess[jnp.resize(best, points.shape[:1])].astype(float)
 
 
 def _residual(points: Points, old: jax.Array, new: jax.Array) -> jax.Array:

@@ -106,7 +106,7 @@ class _Rules(NamedTuple):
 class Points(NamedTuple):
     """Where and how to back up."""
 
-    beliefs: Array  # [B, S]
+    beliefs: Any  # [B, S]
     temperature: Any  # None for the hard backup
     rules: _Rules | None
 
@@ -160,7 +160,7 @@ def sweep(
             chosen = select(
                 tables, vectors, len(vectors), beliefs, lawful_actions(allowed, beliefs)
             )
-            held = Choices(*_remembered(chosen), None)
+            held = _remembered(Choices(*chosen, None))
         return Sweep(assemble(tables, vectors, held.actions, held.links), held.actions, held, None)
 
     def soft(beliefs: jax.Array, held: Any) -> Sweep:
