@@ -142,11 +142,11 @@ def returns(program: Path, layout: str, rows: list[str], row_seconds: float) -> 
 def small(names: list[str], episodes: int, steps: int, leaves: str) -> None:
     """A return is too noisy to show 10%. Its mean is the optimum less the discounted sum of what
     each decision loses, which a tight solve gives from the belief, with far less noise."""
-    head = "Model", "Optimum", "Return", "Loss, % of the optimum", "Simulations a second"
+    head = "Model", "Optimum", "Loss, % of the optimum", "Simulations a second"
     print_row(*head, is_head=True)
     for name in names or SMALL:
         model = jp.load(corpus() / name)
-        solution, planner = jp.solve(model, time_limit=5), jp.POMCP(2000, leaves=leaves)
+        solution, planner = jp.solve(model, time_limit=2), jp.POMCP(2000, leaves=leaves)
         jp.simulate(0, model, planner, episodes=1, steps=2)  # compiles
         began = time.perf_counter()
         result = jp.simulate(1, model, planner, episodes=episodes, steps=steps, trajectories=True)
@@ -154,7 +154,7 @@ def small(names: list[str], episodes: int, steps: int, leaves: str) -> None:
         losses = decision_losses(model, solution.policy, result.trajectories)
         losses = losses @ model.discount ** np.arange(steps) / (1 - model.discount**steps)
         loss = estimate(100 * losses / abs(solution.lower), 1)
-        print_row(name, f"{solution.lower:.4g}", estimate(result.returns), loss, f"{rate:,.0f}")
+        print_row(name, f"{solution.lower:.4g}", loss, f"{rate:,.0f}")
 
 
 def decision_losses(model, policy, steps) -> np.ndarray:
@@ -184,8 +184,8 @@ def main() -> None:
     add("--row-seconds", type=float, default=40, help="about how long a row takes")
     add = command(small)
     add("names", nargs="*", metavar="MODEL")
-    add("--episodes", type=int, default=20)
-    add("--steps", type=int, default=100)
+    add("--episodes", type=int, default=12)
+    add("--steps", type=int, default=60)
     add("--leaves", default="auto")
     arguments = vars(parser.parse_args())
     arguments.pop("command")(**arguments)

@@ -25,7 +25,8 @@ _PLAIN = frozenset(
     lt lt_to max min mul mulhi ne neg nextafter not or pad population_count pow random_bits
     random_fold_in random_seed random_split random_unwrap random_wrap rem reshape rev round rsqrt
     scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice split
-    sqrt square squeeze stack stop_gradient sub tan tanh tile transpose unstack while xor
+    sqrt square squeeze stack stop_gradient sub tan tanh tile transpose unstack while
+    xla_metadata_value xor
     """.split()  # noqa: SIM905
 )
 _REDUCTIONS = frozenset(
@@ -37,18 +38,18 @@ _REDUCTIONS = frozenset(
 _LIBRARY_FROM = 4096  # entries of a reduction
 
 
-def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, under a trace."""
-    called, inputs = jax.jit(function), jax.tree.leaves(arguments)
+def as_one_kernel(function: Callable[..., Any], carried: Any, *others: Any) -> Any:
+    """`function(carried, *others)`, under a trace. It must return `carried`, updated."""
+    called, arguments = jax.jit(function), (carried, *others)
     equations = _equations(called.trace(*arguments).jaxpr.jaxpr)
-    is_plain = all(map(_is_small, equations)) and all(map(jnp.size, inputs))
+    is_plain = all(map(_is_small, equations)) and all(map(jnp.size, jax.tree.leaves(others)))
     if jax.default_backend() != "cpu" or not is_plain:
         return called(*arguments)
 
     @jax.jit
-    def kernel(*arguments: Any) -> tuple[Any, list[jax.Array]]:
+    def kernel(carried: Any, *others: Any) -> tuple[Any, list[jax.Array]]:
         # XLA aborts if such a function has an argument that it never reads, so each one is read.
-        return called(*arguments), [leaf.ravel()[:1] for leaf in jax.tree.leaves(arguments)]
+        return called(carried, *others), [leaf.ravel()[:1] for leaf in jax.tree.leaves(others)]
 
     outcome, tokens = kernel(*arguments)
     results, structure = jax.tree.flatten(outcome)
@@ -56,6 +57,16 @@ def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     results[0] = set_xla_metadata(results[0], xla_cpu_small_call="true", inlineable="false")
     results[-1] = jax.lax.optimization_barrier((results[-1], tokens))[0]
     return jax.tree.unflatten(structure, results)
+
+
+def apart(function: Callable[[], Any]) -> Any:
+    """`function()`, kept as a call of its own inside a kernel.
+
+    From JAX 0.12, XLA will not fuse a stretch of more than eight operations in which two touch
+    large arrays and neither waits for the other. A call counts as one, so a few such operations
+    go in a call, and the calls are put in a row.
+    """
+    return set_xla_metadata(jax.jit(function)(), inlineable="false")
 
 
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxpomdp.online import fusing
 from jaxpomdp.online.generating import Generative
 from jaxpomdp.online.randomness import derive, stream, uniform
 from jaxpomdp.online.tree import LEVELS, Slot, Tree, find, with_leaves
@@ -25,6 +26,13 @@ class Style(NamedTuple):
     width: int
     backs_up_best: bool
     axes: tuple[str, ...] = ()  # the named axes of enclosing vmaps
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.width == 1 and not self.axes
+
+    def apart(self, function: Callable[[], Any]) -> Any:
+        return fusing.apart(function) if self.is_scalar else function()
 
 
 class Tuning(NamedTuple):
@@ -67,9 +75,9 @@ class Walk(NamedTuple):
 
 
 def run(
+    tree: Tree,
     model: Generative,
     draw: Callable[[jax.Array], Any],  # a root state, from a seed
-    tree: Tree,
     seed: jax.Array,
     waves: jax.Array,
     tuning: Tuning,
@@ -90,7 +98,7 @@ def run(
             walk, path, guess = lanes(stream(derive(seed, number), (style.width,)))
         end = walk.progress
         is_new = (walk.slot.child == 0) & ~end.ended & (end.steps < tuning.steps_left)
-        tree = with_leaves(tree, is_new, walk.slot, walk.node, walk.observation, guess)
+        tree = with_leaves(tree, is_new, walk.slot, walk.node, walk.observation, guess, style.apart)
         tree = _back_up(tree, path, end.steps, guess, model.discount, tuning, style)
         return tree._replace(spread=tree.spread.including(end.gain + end.weight * guess))
 
@@ -101,6 +109,10 @@ def _most(counts: jax.Array, style: Style) -> jax.Array:
     """Over all lanes and trees. Under vmap, a loop whose lanes end apart copies all it carries."""
     most = counts.astype(jnp.int32).max()
     return jax.lax.pmax(most, style.axes) if style.axes else most
+
+
+def _rows(style: Style, nodes: jax.Array, *columns: jax.Array) -> list[jax.Array]:
+    return style.apart(lambda: [column[nodes] for column in columns])
 
 
 def _moved(
@@ -122,7 +134,9 @@ def _descend(
     def step(carry: tuple[jax.Array, Walk, Path]) -> tuple[jax.Array, Walk, Path]:
         level, before, path = carry
         node, legal = before.slot.child, before.progress.legal
-        visits, total = tree.visits[node], tree.totals[node]
+        visits, values, total, worth = _rows(
+            style, node, tree.visits, tree.values, tree.totals, tree.worths
+        )
         chance = derive(seed, 2 * level)
         if style.width > 1:  # lanes cannot see each other's choices, so each imagines its own
             imagined = visits + uniform(stream(chance, legal.shape)) * rivals * total
@@ -132,7 +146,7 @@ def _descend(
         bonuses = exploration * jnp.sqrt(urge / imagined)
         # No action starves, even if the returns so far have had no spread.
         is_starved = (4 * len(legal) * imagined**2 <= total) | (visits == 0)
-        scores = jnp.where(is_starved, _FIRST, tree.values[node] - tree.spread.mean + bonuses)
+        scores = jnp.where(is_starved, _FIRST, values - tree.spread.mean + bonuses)
         action = _highest(_ranks(scores), legal, chance)
         progress, observation, reward = _moved(
             model, derive(seed, 2 * level + 1), before.progress, action
@@ -142,7 +156,7 @@ def _descend(
         after = Walk(progress, goes_on, node, observation, slot)
         if style.axes:
             after = jax.tree.map(lambda a, b: jnp.where(before.is_descending, a, b), after, before)
-        met = Path(node, action, reward, tree.worths[node], total, legal.sum(dtype=jnp.int32))
+        met = Path(node, action, reward, worth, total, legal.sum(dtype=jnp.int32))
         path = jax.tree.map(
             lambda column, entry: jax.lax.dynamic_update_index_in_dim(column, entry, level, 0),
             path,
@@ -234,22 +248,30 @@ def _back_up(
         met, is_on = jax.tree.map(lambda column: column[..., level], path), level < lengths
         nodes = jnp.where(is_on, met.nodes, len(tree.parents))
         cells, passed = (nodes, met.actions), met.rewards + discount * below
-        visits = tree.visits.at[cells].add(1, mode="drop")
-        values = tree.values.at[cells].add(
-            (passed - tree.values[cells]) / visits[cells], mode="drop"
-        )
-        totals = tree.totals.at[nodes].add(1, mode="drop")
-        tree = tree._replace(visits=visits, values=values, totals=totals)
+
+        def counted() -> dict[str, jax.Array]:
+            visits = style.apart(lambda: tree.visits.at[cells].add(1, mode="drop"))
+            values = style.apart(
+                lambda: tree.values.at[cells].add(
+                    (passed - tree.values[cells]) / visits[cells], mode="drop"
+                )
+            )
+            totals = tree.totals.at[nodes].add(1, mode="drop")
+            return {"visits": visits, "values": values, "totals": totals}
+
+        tree = tree._replace(**style.apart(counted))
         if style.backs_up_best:
-            rows = visits[nodes]
-            worths = _worths(rows, values[nodes], tree.guesses[nodes], met.choices, tuning.doubt)
+            visits, values, guess, total = _rows(
+                style, nodes, tree.visits, tree.values, tree.guesses, tree.totals
+            )
+            worths = _worths(visits, values, guess, met.choices, tuning.doubt)
             tree = tree._replace(worths=tree.worths.at[nodes].set(worths, mode="drop"))
-            total = totals[nodes]
             lanes = jnp.maximum(total - met.visits, 1)
             passed = met.worths + (worths - met.worths) * (total + 1) / lanes
         return level, tree, jnp.where(is_on, passed, below)
 
-    start = _most(lengths, style), tree, guesses
+    # The root's parent is 0. Reading it makes this loop wait for the new leaves; see `apart`.
+    start = _most(lengths + tree.parents[0], style), tree, guesses
     return jax.lax.while_loop(lambda carry: carry[0] > 0, step, start)[1]
 
 

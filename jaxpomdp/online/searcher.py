@@ -79,12 +79,12 @@ def _search(
     """The trees, and [B, 2A + 2] of their roots: visits, values, the returns' variance, size."""
     tuning = Tuning(*map(jnp.float32, tuning[:-2]), *map(jnp.int32, tuning[-2:]))
     run = functools.partial(search.run, style=style)
-    if style.width == 1 and not style.axes:
+    if style.is_scalar:
         run = functools.partial(as_one_kernel, run)
 
     def one(grown: Tree, belief: Any, seed: jax.Array) -> tuple[Tree, jax.Array]:
         draw = problem.drawing(belief, tuning.steps_left)
-        grown = run(problem.model, draw, grown, seed, waves, tuning)
+        grown = run(grown, problem.model, draw, seed, waves, tuning)
         rest = jnp.stack([grown.spread.variance, grown.size])
         return grown, jnp.concatenate([grown.visits[0], grown.values[0], rest])
 

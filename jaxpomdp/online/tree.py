@@ -5,7 +5,9 @@ takes one of them for each bit of the observation. So memory does not depend on 
 observations, and a look-up is logarithmic in the number that were met.
 """
 
-from typing import NamedTuple
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -102,20 +104,22 @@ def with_leaves(
     parents: jax.Array,
     observations: jax.Array,
     guesses: jax.Array,
+    apart: Callable[[Callable[[], Any]], Any] = operator.call,  # see `fusing.apart`
 ) -> Tree:
     """New nodes, while there is room: one, or [W]. Of several for one slot, the last is linked."""
     capacity = len(tree.parents)
     order = jnp.cumsum(wanted, dtype=jnp.int32) - 1 if wanted.ndim else 0
     nodes = jnp.where(wanted, tree.size + order, capacity)
     linked = jnp.where(nodes < capacity, nodes, 0)
-    return tree._replace(
-        links=tree.links.at[slots.holder, slots.column].max(linked),
-        observations=tree.observations.at[nodes].set(observations, mode="drop"),
-        parents=tree.parents.at[nodes].set(parents, mode="drop"),
-        guesses=tree.guesses.at[nodes].set(guesses, mode="drop"),
-        worths=tree.worths.at[nodes].set(guesses, mode="drop"),
-        size=jnp.minimum(tree.size + wanted.sum(dtype=jnp.int32), capacity),
-    )
+    new = {"observations": observations, "parents": parents, "guesses": guesses, "worths": guesses}
+
+    def written() -> dict[str, Any]:
+        links = apart(lambda: tree.links.at[slots.holder, slots.column].max(linked))
+        rows = {name: getattr(tree, name).at[nodes].set(new[name], mode="drop") for name in new}
+        return rows | {"links": links}
+
+    size = jnp.minimum(tree.size + wanted.sum(dtype=jnp.int32), capacity)
+    return tree._replace(**apart(written), size=size)
 
 
 def subtree(tree: Tree, action: jax.Array, observation: jax.Array) -> Tree:
