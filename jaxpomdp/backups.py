@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxpomdp.arrays import Array, contract, pick, take
 from jaxpomdp.model import Tables
-from jaxpomdp.moving import pull, pull_each, weighted_rows
+from jaxpomdp.model.moving import pull, pull_each, weighted_rows
 
 Count = jax.Array | int
 _Carry = TypeVar("_Carry")

@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpomdp.arrays import Array
+from jaxpomdp.arrays import Array, contract, is_traced
 from jaxpomdp.bounds.mdp import value_iteration
+from jaxpomdp.errors import require_count
 from jaxpomdp.model import Model, Names, checks
+from jaxpomdp.model.blocks import Layout
+from jaxpomdp.model.limits import check_entries
+from jaxpomdp.policy.steps import Steps
 from jaxpomdp.policy.vectors import AlphaVectors
 
 
@@ -24,13 +28,45 @@ class MostLikelyState:
         return jnp.asarray(self.actions)[beliefs.argmax(axis=-1)]
 
 
-def qmdp(model: Model) -> AlphaVectors:
+@dataclasses.dataclass(frozen=True, eq=False)
+class ByStep:
+    """Either baseline, for a model with a horizon."""
+
+    q_values: np.ndarray = dataclasses.field(repr=False)  # [H, A, S] from one step left on
+    is_certain: bool  # of the likeliest state
+
+    @classmethod
+    def of(cls, model: Model, is_certain: bool) -> "ByStep":
+        steps = Steps(model, Layout.whole(model.num_states))
+        check_entries("baseline", steps.horizon * model.reward.size)
+        # Centred, so that float32 can tell the actions apart, and finite, to be multiplied by 0.
+        centred = [np.maximum(q - q.max(axis=0), -1e30) for q in steps.state_q_values()]
+        return cls(np.stack(centred), is_certain)
+
+    def action(self, belief: Any, steps_left: Any) -> jax.Array:
+        """The action at [..., S] beliefs: [...]."""
+        beliefs = checks.beliefs(belief, Names("state", self.q_values.shape[-1]))
+        if is_traced(steps_left):
+            q_values = jnp.asarray(self.q_values)[steps_left - 1]
+        else:
+            left = require_count("steps_left", steps_left, 1, len(self.q_values))
+            q_values = jnp.asarray(self.q_values[left - 1])
+        if self.is_certain:
+            return q_values.argmax(axis=0)[beliefs.argmax(axis=-1)]
+        return contract("...s,as->...a", beliefs, q_values).argmax(axis=-1)
+
+
+def qmdp(model: Model) -> AlphaVectors | ByStep:
     """Acts as if the state will be seen from the next step on, so never just to learn it."""
+    if model.horizon is not None:
+        return ByStep.of(model, is_certain=False)
     vectors = model.sign * value_iteration(model).q_values
     actions = np.arange(model.num_actions, dtype=np.int32)
     return AlphaVectors(vectors, actions, objective=model.objective)
 
 
-def most_likely_state(model: Model) -> MostLikelyState:
+def most_likely_state(model: Model) -> MostLikelyState | ByStep:
     """Acts as if the likeliest state were the true one."""
+    if model.horizon is not None:
+        return ByStep.of(model, is_certain=True)
     return MostLikelyState(value_iteration(model).policy.astype(np.int32))

@@ -1,7 +1,5 @@
 """Beliefs along logged trajectories, in padded batches."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,7 +11,8 @@ from jaxpomdp.arrays import Array, is_traced
 from jaxpomdp.belief import Sighting, normalise
 from jaxpomdp.logs import Log, Steps
 from jaxpomdp.model import Model, Tables
-from jaxpomdp.moving import push
+from jaxpomdp.model.moving import push
+from jaxpomdp.precision import best_precision, fresh
 from jaxpomdp.timetable import Timetable
 
 
@@ -43,6 +42,7 @@ def filter(
 
     From an impossible observation on, beliefs are all zero and the log-likelihood is -inf.
     Gradients stay finite. Concrete inputs are filtered in float64, traced ones in JAX's precision.
+    In float32, a state that a long run of evidence has all but ruled out is lost for good.
     """
     log = Log.of(
         model, actions, observations, likelihoods, log_likelihoods, observed, lengths, start
@@ -79,24 +79,10 @@ def smooth(
     return beliefs, total
 
 
-@contextlib.contextmanager
-def best_precision(*inputs: Any) -> Iterator[None]:
-    """Work in float64, and at once, on inputs that are all concrete.
-
-    In float32, a state that a long run of evidence has all but ruled out would be lost for good.
-    """
-    if is_traced(inputs):
-        yield
-    else:
-        # Not ensure_compile_time_eval, which would compile each constant of a kernel by itself.
-        with jax.core.eval_context(), jax.enable_x64(True):
-            yield
-
-
 def prepared(model: Model, log: Log) -> tuple[Timetable, Log]:
     """What `forward` takes."""
     start = model.start if log.start is None else log.start
-    return Timetable.of(model, Model.stated_tables), log._replace(start=start)
+    return Timetable.of(model, Model.stated_tables), fresh(log._replace(start=start))
 
 
 def forward(timetable: Timetable, log: Log, dtype: Any = float) -> tuple[jax.Array, jax.Array]:

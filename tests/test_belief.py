@@ -128,3 +128,14 @@ def test_lists_of_traced_indices(tiger):
     beliefs, _ = jax.jit(lambda a, o: jp.update(tiger, tiger.start, a, o))([0, 0], [0, 1])
     history, _ = jax.jit(lambda n: jp.filter(tiger, [["listen"] * 2], [[0, 0]], lengths=n))([1])
     np.testing.assert_allclose([beliefs[0], history[0, 1]], [[0.85, 0.15]] * 2, rtol=1e-6)
+
+
+def test_float64_work_survives_a_traced_use_of_the_models_arrays():
+    model = jp.load("tiger")
+    scaled = jax.jit(lambda x: x * model.start)  # which lives on, and so does JAX's float32 copy
+    scaled(1.0)
+    assert jp.filter(model, [0], [0])[1] == pytest.approx(np.log(0.5))
+    parameters, build = jp.learning.unconstrain(model, "start")
+    assert np.allclose(build(parameters).start, 0.5)
+    assert jp.learning.fit(model, [0, 0], [0, 0], max_iterations=2).log_likelihood > np.log(0.25)
+    assert scaled(2).tolist() == [1, 1]

@@ -309,3 +309,30 @@ def test_stored_files_still_open(tiger):
     model = jp.pomdp(**CORRIDOR, start="hall", horizon=3)
     policy = jp.load_policy(DATA / "horizon-version-4.npz", model)
     assert jp.verify(model, policy) == pytest.approx(3.5)
+
+
+def test_baselines_count_the_steps_and_the_terminal_value():
+    model = jp.pomdp(**CORRIDOR | {"discount": 1}, start="hall", horizon=2)
+    staying = model.replace(terminal_value=[50, 0, 0, 0])
+    for baseline in jp.baselines.qmdp, jp.baselines.most_likely_state:
+        assert jp.simulate(0, model, baseline(model)).mean == 4
+        assert jp.simulate(0, staying, baseline(staying)).mean == 48
+        assert jp.Agent(staying, baseline(staying), "dry").act() == "leave"
+    assert jp.simulate(0, staying, lambda _: 0, stop_at=["dry", "wet"]).mean == -1
+
+
+def test_a_stop_on_the_last_step_pays_no_terminal_value():
+    model = jp.pomdp(**CORRIDOR, start="hall", horizon=1, terminal_value=[0, 9, 9, 0])
+    assert jp.simulate(0, model, lambda _: 0, stop_at=["dry", "wet"]).mean == -1
+
+
+def test_a_penalty_does_not_widen_the_gap():
+    model = jp.pomdp(**CORRIDOR | {"discount": 1 - 1e-9}, start="hall", horizon=50)
+    assert jp.solve(model, memory=np.inf).status == "gap"
+
+
+def test_verify_confirms_found_blocks_beside_a_huge_terminal_value():
+    model = build(random_blocked(0, discount=0.0)[0], "sparse")
+    model = with_small_blocks(model.replace(horizon=3, terminal_value=np.full(7, -1e9)))
+    solution = jp.solve(model)
+    assert jp.verify(model, solution.policy) >= solution.lower

@@ -64,6 +64,7 @@ def solve(
         raise file_error(output, "the policy would overwrite the checkpoint.")
     settings.update(memory=gigabytes(memory), checkpoint=checkpoint)
     with live_progress() as show:
+        horizon = horizon_for(settings["resume"], horizon)
         model = jp.load(source, discount=discount, horizon=horizon, discounted=True)
         solver = jp.solve  # imported before the clock is read
         start_up = time.perf_counter() - STARTED
@@ -131,7 +132,7 @@ def simulate(
     if os.path.exists(policy):
         chosen: object = jp.import_policy(policy, model)
     elif policy in baselines:
-        chosen = baselines[policy](model.replace(horizon=None, terminal_value=None))
+        chosen = baselines[policy](model)
     else:
         raise file_error(policy, f"no such file; the baselines are {' and '.join(baselines)}.")
     world = jp.load(true_model, discount=discount, horizon=horizon) if true_model else None

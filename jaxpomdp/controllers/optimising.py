@@ -17,11 +17,12 @@ from jaxpomdp.controllers.ascent import climb
 from jaxpomdp.controllers.equations import Limits
 from jaxpomdp.controllers.failures import not_converged, require_room
 from jaxpomdp.controllers.logits import Logits, Shapes, logit_shapes
-from jaxpomdp.controllers.values import evaluate, in_float64, limits_for, require_valued
+from jaxpomdp.controllers.values import evaluate, limits_for, require_valued
 from jaxpomdp.controllers.world import World
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Model
 from jaxpomdp.policy.controller import Controller
+from jaxpomdp.precision import best_precision, fresh
 
 _NODES = 8
 _BY_ACTION_UP_TO = 100_000  # products in one backup
@@ -91,8 +92,8 @@ def optimise(
     near = None if initial is None else starts.shaped(initial, shapes)
     best, history = _climb_all(key, world, near, limits, shapes, restarts, batch, optimiser, steps)
     is_abstract = is_traced((best, model, initial))
-    with contextlib.nullcontext() if is_abstract else in_float64():
-        controllers, values = _finish(world, best, near, limits, batch)
+    with contextlib.nullcontext() if is_abstract else best_precision():
+        controllers, values = _finish(*fresh((world, best, near, limits)), batch)
     if is_abstract:
         controller = jax.tree.map(lambda field: field[jnp.nanargmax(values)], controllers)
         value = evaluate(model, controller)  # the one result that has a derivative in the model

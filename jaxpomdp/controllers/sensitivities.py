@@ -9,7 +9,7 @@ import scipy.sparse
 
 from jaxpomdp.arrays import batches, grouped, is_traced, ranges
 from jaxpomdp.controllers.failures import not_converged
-from jaxpomdp.controllers.values import Policy, checked, evaluate, in_float64, limits_for
+from jaxpomdp.controllers.values import Policy, checked, evaluate, limits_for
 from jaxpomdp.controllers.walks import Walk
 from jaxpomdp.controllers.world import stages_of
 from jaxpomdp.model import Model
@@ -17,6 +17,7 @@ from jaxpomdp.model.core import Stage
 from jaxpomdp.model.entry import stacked_transition
 from jaxpomdp.model.sparse import SparseTransition
 from jaxpomdp.policy.controller import Controller
+from jaxpomdp.precision import best_precision
 from jaxpomdp.solvers.solution import Solution
 
 
@@ -44,7 +45,7 @@ def sensitivity(
         return jax.grad(value)(model)
     if not isinstance(policy, Controller):
         return _of_graph(Walk(model, policy, limits))
-    with in_float64():
+    with best_precision():
         exact = jax.tree.map(lambda leaf: np.array(leaf, np.float64), model)
         gradient = jax.device_get(jax.grad(value)(exact))
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient)):

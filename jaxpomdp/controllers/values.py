@@ -1,8 +1,7 @@
 """`evaluate` and `occupancy`: what a policy with finite memory earns, and where it goes."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -21,6 +20,7 @@ from jaxpomdp.logs import require_unstacked
 from jaxpomdp.model import Model, checks
 from jaxpomdp.policy.controller import Controller
 from jaxpomdp.policy.horizon import HorizonPolicy
+from jaxpomdp.precision import best_precision, fresh
 
 Policy: TypeAlias = Controller | Graph
 
@@ -115,21 +115,14 @@ def limits_for(model: Model, tolerance: float = 0.0, max_iterations: int | None 
     return Limits(require_amount("tolerance", tolerance) * stopping, xp.asarray(most, np.int32))
 
 
-@contextlib.contextmanager
-def in_float64() -> Iterator[None]:
-    """For concrete inputs, even while a caller is being traced."""
-    with jax.core.eval_context(), jax.enable_x64(True):
-        yield
-
-
 def _run(kernel: Callable, model: Model, controller: Controller, limits: Limits, **why: str) -> Any:
     world, is_abstract = World.of(model), is_traced((model, controller))
     size = jnp.result_type(float).itemsize if is_abstract else 8
     require_room(size * controller.num_nodes * world.floats_per_node(), **why)
     if is_abstract:
         return kernel(world, controller, limits).result
-    with in_float64():
-        report = jax.device_get(kernel(world, controller, limits))
+    with best_precision():
+        report = jax.device_get(kernel(world, fresh(controller), limits))
     if report.misstep >= 0:
         state, node = divmod(int(report.misstep), controller.num_nodes)
         names, observed = model.structure.require_observed()

@@ -11,6 +11,7 @@ from jaxpomdp.arrays import Array, contract, is_traced
 from jaxpomdp.model import Model
 from jaxpomdp.model.signals import over_signals
 from jaxpomdp.model.sparse import SparseTransition
+from jaxpomdp.precision import fresh
 
 
 class Table(NamedTuple):
@@ -80,9 +81,7 @@ class World:
             np.ones(model.num_states, bool) if model.terminal is None else ~model.terminal,
             model.horizon,
         )
-        # JAX 0.10 remembers a traced constant's conversion by the array's identity, whatever the
-        # precision, so a model's own arrays must not be used in both.
-        return jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, world)
+        return fresh(world)
 
     def at(self, step: jax.Array | int) -> Stage:
         if self.schedule is None:

@@ -118,10 +118,9 @@ def _fully_observed(model: Model) -> Interval:
         values = step.image
         low, high = step.interval(exact.discount, 2 * exact.rounding(step.point))
     else:
-        steps, values = Steps(model, Layout.whole(model.num_states)), np.asarray(model.final_reward)
-        allowed = True if model.allowed is None else model.allowed
-        for left in range(1, model.horizon + 1):
-            values = steps.exact(left).q_values(values).max(axis=0, where=allowed, initial=-np.inf)
+        steps = Steps(model, Layout.whole(model.num_states))
+        for q_values in steps.state_q_values():
+            values = q_values.max(axis=0)
         low, high = -steps.total_rounding, steps.total_rounding
     value = float(exact.start @ values)
     return Interval(value + low, value + high)

@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxpomdp.arrays import Array, is_traced
 from jaxpomdp.errors import InputError, require_amount, require_count
-from jaxpomdp.filtering import best_precision, forward, prepared
+from jaxpomdp.filtering import forward, prepared
 from jaxpomdp.learning.parameters import DISTRIBUTIONS, Part, chosen_parts, with_tables
 from jaxpomdp.logs import Log, per_step
 from jaxpomdp.model import Model
+from jaxpomdp.precision import best_precision, fresh
 
 _NUDGE = 0.1  # of the first logits, since equal rows would stay equal
 _LEAST_NOISE = 1e-3  # of the rewards' spread: exact rewards would have an infinite density
@@ -76,7 +77,7 @@ def fit(
     limits = require_amount("tolerance", tolerance), require_count("max_iterations", max_iterations)
     seed = seed if is_traced(seed) else require_count("seed", seed, 0, 2**31 - 1)
     with best_precision(problem, seed):
-        best, *report = _maximise(problem, seed, *limits)
+        best, *report = _maximise(fresh(problem), seed, *limits)
         if not is_traced(best):
             best, report = jax.device_get(best), [number.item() for number in report]
             if report[0] == -np.inf:

@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxpomdp.arrays import Array, is_traced
 from jaxpomdp.errors import InputError
-from jaxpomdp.filtering import best_precision
 from jaxpomdp.logs import require_unstacked
 from jaxpomdp.model import Model, Names, checks
 from jaxpomdp.model.entry import stacked_transition
 from jaxpomdp.model.sparse import Pattern, SparseTransition
 from jaxpomdp.model.structure import subset
+from jaxpomdp.precision import best_precision, fresh
 
 DISTRIBUTIONS = "transition", "observation", "start"
 
@@ -40,11 +40,11 @@ def unconstrain(model: Model, parts: Any) -> tuple[dict[str, jax.Array], Callabl
         for name, part in chosen.items():
             checks.require_shape(name, given[name].shape, part.free.shape, "as unconstrain gave")
         with best_precision(chosen, given):
-            return with_tables(model, chosen, _tables(chosen, given))
+            return with_tables(model, chosen, _tables(*fresh((chosen, given))))
 
     dtype = jnp.result_type(float)
     with best_precision(chosen):
-        return _parameters(chosen, dtype), build
+        return _parameters(fresh(chosen), dtype), build
 
 
 @jax.tree_util.register_dataclass

@@ -279,7 +279,7 @@ class Model:
             self.start,
             np.asarray(discount) if isinstance(discount, float) else discount,
         )
-        return Tables(*jax.device_put(leaves))
+        return Tables(*jax.tree.map(jax.device_put, leaves))  # together, they fail under some vmaps
 
     def _lay_out_for_planning(self) -> Tables:
         stated = self.stated_tables()

@@ -124,12 +124,22 @@ class Exact:
     def reward_range(self) -> tuple[float, float]:
         return float(self.reward.min()), float(self.reward.max())
 
-    def rounding(self, values: np.ndarray) -> float:
+    @functools.cached_property
+    def lawful_range(self) -> tuple[float, float]:
+        """`reward_range` without the penalties."""
+        if self.allowed is None:
+            return self.reward_range
+        least = self.reward.min(where=self.allowed, initial=np.inf)
+        return float(least), self.reward_range[1]
+
+    def rounding(self, values: np.ndarray, lawful: bool = False) -> float:
         """A bound on the float64 error of one backup of `values`, or of their mean at a belief.
 
         A sum of n terms is off by at most n half-epsilons of its magnitude, and so is a
-        renormalised row. No backup chains more than eight such sums.
+        renormalised row. No backup chains more than eight such sums. `lawful` says that only
+        allowed actions are backed up.
         """
         _, observations, states = self.likelihood.shape
-        magnitude = max(values.max(), -values.min()) + max(map(abs, self.reward_range))
+        rewards = self.lawful_range if lawful else self.reward_range
+        magnitude = max(values.max(), -values.min()) + max(map(abs, rewards))
         return float(4 * (states + observations + 4) * _EPSILON * magnitude)

@@ -74,7 +74,7 @@ def _verify_layers(model: Model, graph: PolicyGraph, layers: list[np.ndarray]) -
             between = _wide_excess(exact, graph, wide) if left else (vectors - final).max()
             excess, outside = max(excess, between), elsewhere - steps.least[left]
             size = max(size, np.abs(vectors).max(), abs(elsewhere))
-        rounding = exact.rounding(np.array([below, size, slack]))
+        rounding = exact.rounding(np.array([below, size, slack]), lawful=True)
         slack = max(excess + exact.discount * slack, outside) + rounding
     return float(graph.only(layers[-1]).value(exact.start) - slack - rounding)
 

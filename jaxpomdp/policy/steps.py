@@ -1,6 +1,7 @@
 """A finite-horizon model, counted by the steps that are left."""
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -34,11 +35,11 @@ class Steps:
     def _ranges(self) -> np.ndarray:
         """[H + 1, 3]: the least and the most that any policy earns, and a backup's rounding."""
         final = np.asarray(self.model.final_reward)
-        rows = [np.array([final.min(), final.max(), self.exact(0).rounding(final)])]
+        rows = [np.array([final.min(), final.max(), self.exact(0).rounding(final, lawful=True)])]
         for left in range(1, self.horizon + 1):
             exact = self.exact(left)
-            least, most = np.add(exact.reward_range, exact.discount * rows[-1][:2])
-            rounding = exact.rounding(np.array([least, most, *rows[-1][:2]]))
+            least, most = np.add(exact.lawful_range, exact.discount * rows[-1][:2])
+            rounding = exact.rounding(np.array([least, most, *rows[-1][:2]]), lawful=True)
             rows.append(np.array([least - rounding, most + rounding, rounding]))
         return np.stack(rows)
 
@@ -56,4 +57,19 @@ class Steps:
     def total_rounding(self) -> float:
         """What all the backups, and the mean at the start, can be off by together."""
         weights = self.exact(0).discount ** np.arange(self.horizon + 1)
-        return float(self.roundings[::-1] @ weights + self.roundings[-1])
+        roundings = self.roundings
+        if self.model.observed is None and not self.layout.is_whole:
+            # Outside its block, every layer's vectors hold the least value of any layer.
+            roundings = roundings + self.exact(0).rounding(self.least)
+        return float(roundings[::-1] @ weights + roundings[-1])
+
+    def state_q_values(self) -> Iterator[np.ndarray]:
+        """[A, S] of the fully observed problem, from one step left to the horizon. An action that
+        is not allowed has -inf."""
+        values, allowed = np.asarray(self.model.final_reward), self.model.allowed
+        for left in range(1, self.horizon + 1):
+            q_values = self.exact(left).q_values(values)
+            yield (
+                q_values := q_values if allowed is None else np.where(allowed, q_values, -np.inf)
+            )
+            values = q_values.max(axis=0)

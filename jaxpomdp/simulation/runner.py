@@ -25,7 +25,7 @@ def _runnable(model: Model, policy: Any) -> Any:
     offsets = None if model.colours is None else model.colours * model.num_observations
     if isinstance(policy, Controller):
         return Links(*jax.device_put((policy.actions, policy.successors, offsets)))
-    rule, horizon = decision_rule(model, policy), model.horizon
+    rule, horizon = decision_rule(model, policy), model.horizon and min(model.horizon, 2**31 - 1)
     if isinstance(policy, PolicyGraph | HorizonPolicy):
         links = policy.actions.astype(np.int32), policy.links.astype(np.int32)[:, None], offsets
         return Links(*jax.device_put(links))
@@ -153,7 +153,7 @@ class Runner:
         episodes = jax.device_get(episodes)
         lengths = episodes.lengths
         if self._true.terminal_value is not None:
-            final = np.asarray(self._true.terminal_value)[episodes.states]
+            final = (np.asarray(self._true.terminal_value) * ~self._stops)[episodes.states]
             returns += (lengths == self._true.horizon) * discount**lengths * final
         return (
             returns,

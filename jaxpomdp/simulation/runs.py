@@ -122,9 +122,9 @@ def generator(key: Any) -> np.random.Generator:
 def episode_steps(world: Model, steps: int | None) -> int:
     discount: Any = 1 if world.discount is None else world.discount
     if steps is not None:
-        return require_count("steps", steps, most=world.horizon or MAX_STEPS)
+        return require_count("steps", steps, most=min(world.horizon or MAX_STEPS, MAX_STEPS))
     if world.horizon is not None:
-        return world.horizon
+        return require_count("to simulate a model, its horizon", world.horizon, most=MAX_STEPS)
     if discount == 1:
         raise InputError("with no horizon and no discount below 1, episodes need steps to be set.")
     enough = math.ceil(math.log(_TAIL) / math.log(max(float(discount), _TAIL)))

@@ -20,7 +20,7 @@ class Columns:
     def __init__(self, room: int, **first: np.ndarray) -> None:
         self.size = 0
         if max(rows.itemsize * math.prod(rows.shape[1:]) for rows in first.values()) < _WIDE:
-            room = min(room, 1024)
+            room = min(room, 32)
         self._arrays = {
             name: np.empty((room, *rows.shape[1:]), rows.dtype) for name, rows in first.items()
         }

@@ -123,12 +123,14 @@ class HorizonRun:
         if floor < self._floor:  # the first policy was as good at the start, to within the gap
             trace.clear()
         self._reporter.record(float(floor), float(ceiling))
+        widest = max(ceiling - floor, *(roof.slack for roof in roofs))
+        is_tight = widest <= self._stopping.target(floor, ceiling)
         if self._settings.checkpointer:
             self._settings.checkpointer.write(policy, None)
         solution = Solution(
             lower=trace[-1].lower,
             upper=trace[-1].upper,
-            status=Status.GAP if stopping.is_tight(floor, ceiling) else Status.STALLED,
+            status=Status.GAP if is_tight else Status.STALLED,
             policy=policy,
             trace=trace,
             seconds=stopping.seconds,

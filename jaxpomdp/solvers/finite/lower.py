@@ -124,11 +124,13 @@ class Lower:
         self._host_work += len(points) * blocks.num_actions * blocks.move_work
         return choices
 
-    def spread_demand(self) -> None:
+    def spread_demand(self, must_end: Callable[[], bool]) -> None:
         """Give each node the weighted beliefs at which it is best: its layer's own, and those that
         follow from the layer above."""
         arrivals = self._opening.points.scaled(self._opening.weights + 1e-9)
         for left in range(self.top, 0, -1):
+            if must_end():
+                return
             blocks, layer = self._steps.blocks(left), self.layers[left]
             sources = Points.joined([arrivals, self.demand[left]])
             nodes, groups = np.unique(layer.best(sources)[1], return_inverse=True)

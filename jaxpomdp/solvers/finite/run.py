@@ -28,6 +28,7 @@ from jaxpomdp.solvers.stopping import Stopping
 MAX_HORIZON = 100_000
 _FLOAT64_UP_TO_WIDTH = 24  # narrow blocks gain little from float32
 _FIRST_BELIEFS = 8  # in a step
+_STEP_BYTES = 25_000  # whatever the model
 
 
 class FiniteRun:
@@ -74,7 +75,7 @@ class FiniteRun:
             self._try_listing()
         trial_work, found = 0.0, None
         while not (status := self._reason_to_stop(lower.work + trial_work)):
-            lower.spread_demand()
+            lower.spread_demand(self._is_urgent)
             self._improve(self._episodes(), found)
             found, self._round = None, self._round + 1
             while trial_work < lower.work and not self._must_end():
@@ -92,14 +93,17 @@ class FiniteRun:
         """Where few beliefs can be reached, backing each one up once solves the problem."""
         sizes = self._lower.sizes
         precise = sizes._replace(dtype=np.dtype(np.float64))
-        upper = UpperLayers(self._steps, self._opening, self._ceilings, precise)
-        beliefs = upper.list_all(self._steps.horizon, self._is_urgent)
-        if beliefs is not None:
+        upper = self._new_upper(precise)
+        beliefs = upper and upper.list_all(self._steps.horizon, self._is_urgent)
+        if upper and beliefs:
             self._upper, self._ceiling = upper, min(self._ceiling, upper.roots.at_start)
             self._lower.use(precise)
             if self._lower.rebuild(beliefs, 0, self._is_urgent):
                 self._offer(self._lower.layers)
             self._report()
+
+    def _new_upper(self, sizes: Sizes) -> UpperLayers | None:
+        return UpperLayers.of(self._steps, self._opening, self._ceilings, sizes, self._is_urgent)
 
     @property
     def _limit(self) -> int:
@@ -117,6 +121,8 @@ class FiniteRun:
         states = walker.draw_states(self._steps.layout, points, rng)
         found = [points[:0]] * (self._steps.horizon + 1)
         for left, guide in zip(range(lower.top, 0, -1), guides, strict=True):
+            if self._is_urgent():
+                break
             found[left] = points
             parts = self._steps.blocks(left), self._ceilings[left], lower.layers[left], rng
             points, states = walker.guided_step(*parts, points, states, guide)
@@ -140,7 +146,8 @@ class FiniteRun:
             if self._ceiling - self._floor < 1.2e-7 * spread * self._steps.horizon:
                 lower.use(lower.sizes._replace(dtype=np.dtype(np.float64)))
                 upper = None
-        upper = upper or UpperLayers(self._steps, self._opening, self._ceilings, lower.sizes)
+        if not (upper := upper or self._new_upper(lower.sizes)):
+            return 0.0, [self._opening.points[:0]] * (self._steps.horizon + 1)
         self._upper, began = upper, upper.work
         target = self._stopping.target(self._floor, self._ceiling)
         met = upper.run_trials(lower, self._rng, target, 2 * credit + lower.work, self._must_end)
@@ -214,14 +221,16 @@ def _sizes(steps: Steps, opening: Opening, settings: Settings) -> Sizes:
     """For each layer. A budget that cannot hold the ceilings and a small search is refused."""
     model, layout, horizon = steps.model, steps.layout, steps.horizon
     copies = 1 if layout.is_in_order else 2
-    fixed = 8 * (horizon + 1) * (copies * model.reward.size + 6 * layout.states.size)
+    fixed = (horizon + 1) * (
+        8 * (copies * model.reward.size + 6 * layout.states.size) + _STEP_BYTES
+    )
     # A point's bytes in every working copy: as a vector, as demand, and for the upper bound.
     arcs = model.num_actions * steps.blocks(1).mean_branches
     each = (
         horizon * (72 * layout.width + 48 * model.num_signals),
         horizon * (8 * layout.width + 80 * arcs),
     )
-    spare = settings.memory - fixed
+    spare = min(settings.memory, 1e18) - fixed
     reserved = layout.count * model.num_actions + len(opening.points)
     sizes = Sizes.fitting(steps.blocks(1), max(settings.memory, 4e9), 0, reserved)
     vectors, points = (int(spare / 2 / size) for size in each)

@@ -24,17 +24,28 @@ class UpperLayers:
     """`layers[k]` is for k steps left, up to those at the opening. With one left, or none, the
     ceiling is exact."""
 
-    def __init__(
-        self, steps: Steps, opening: Opening, ceilings: list[Ceiling], sizes: Sizes
-    ) -> None:
-        self.sizes, self.layers = sizes, list[Anchors]()
+    def __init__(self, layers: list[Anchors], opening: Opening, sizes: Sizes) -> None:
+        self.layers, self.sizes, self.roots = layers, sizes, Roots(layers[-1], opening)
+        self._pruned_at = [256] * len(layers)
+
+    @classmethod
+    def of(
+        cls,
+        steps: Steps,
+        opening: Opening,
+        ceilings: list[Ceiling],
+        sizes: Sizes,
+        must_end: Callable[[], bool],
+    ) -> "UpperLayers | None":
+        """None if there was no time to make them."""
+        layers, spare = list[Anchors](), sizes.trials + len(opening.points) + _MOST_LISTED
         for left in range(steps.left_at(opening) + 1):
-            spare = sizes.trials + len(opening.points) + _MOST_LISTED
+            if must_end():
+                return None
             parts = steps.blocks(left), sizes, ceilings[left], steps.roundings[left], spare
-            self.layers.append(Lookahead(*parts, self.layers[-1]) if left > 1 else Anchors(*parts))
-            self.layers[-1].add(opening.points[:1])  # for arcs to point at, until they are linked
-        self.roots = Roots(self.layers[-1], opening)
-        self._pruned_at = [256] * len(self.layers)
+            layers.append(Lookahead(*parts, layers[-1]) if left > 1 else Anchors(*parts))
+            layers[-1].add(opening.points[:1])  # for arcs to point at, until they are linked
+        return cls(layers, opening, sizes)
 
     @property
     def work(self) -> float:

@@ -13,9 +13,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jaxpomdp.arrays import Array, contract, take
-from jaxpomdp.model import Tables
 from jaxpomdp.model.sparse import PaddedRows
-from jaxpomdp.model.tables import DenseMoves
+from jaxpomdp.model.tables import DenseMoves, Tables
 
 _WRITTEN_OUT_UP_TO = 16  # terms of a sum, which then fuses with its gathers
 

@@ -1,0 +1,29 @@
+"""Float64 on the device for concrete inputs, whatever JAX's setting."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxpomdp.arrays import is_traced
+
+_Tree = TypeVar("_Tree")
+
+
+@contextlib.contextmanager
+def best_precision(*inputs: Any) -> Iterator[None]:
+    """Work in float64, and at once, unless an input is traced. Give JAX only `fresh` arrays."""
+    if is_traced(inputs):
+        yield
+    else:
+        # Not ensure_compile_time_eval, which would compile each constant of a kernel by itself.
+        with jax.core.eval_context(), jax.enable_x64(True):
+            yield
+
+
+def fresh(tree: _Tree) -> _Tree:
+    """Views of its NumPy arrays. JAX 0.10 remembers a traced constant's conversion by the array's
+    identity, whatever the precision, so one array must not be used in both."""
+    return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
