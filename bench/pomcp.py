@@ -30,14 +30,9 @@ PEERS = {
 }
 OURS = "jaxpomdp", "jaxpomdp-east", "jaxpomdp-uniform"
 ROWS = [
-    *(
-        "despot-pomcp-uniform:0.02",
-        "jaxpomdp-uniform:0.02",
-        "despot-pomcp:0.02",
-        "despot-pomcp:0.1",
-    ),
-    *("despot:0.02", "despot:0.1", "jaxpomdp-east:0.009", "jaxpomdp-east:0.045"),
-    *("jaxpomdp:0.002", "jaxpomdp:0.009", "jaxpomdp:0.045"),
+    *("despot-pomcp-uniform:0.02", "jaxpomdp-uniform:0.02", "despot-pomcp:0.1"),
+    *("despot:0.02", "despot:0.1", "despot-ent:0.1", "jaxpomdp-east:0.04"),
+    *("jaxpomdp:0.007", "jaxpomdp:0.04"),
 ]
 SMALL = [
     *("tiger.95.POMDP", "1d.noisy.POMDP", "4x3.95.POMDP", "4x4.95.POMDP", "cheese.95.POMDP"),

@@ -32,8 +32,8 @@ _LIMITS = {
     "batch": 1 << 20,
     "particles": 1 << 24,
 }
-_EXPLORATION_OF_BEST, _EXPLORATION_OF_MEAN = 0.75, 2.0  # in standard deviations of the returns
-_GROWTH, _DOUBT = 0.125, 6.0  # see `Tuning`
+_EXPLORATION_OF_BEST, _EXPLORATION_OF_MEAN = 1.5, 2.0  # in standard deviations of the returns
+_GROWTH, _DOUBT = 0.125, 4.0  # see `Tuning`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
