@@ -1,10 +1,12 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import jaxpomdp as jp
+from jaxpomdp.cli import main
 
 settings.register_profile(
     "seeded",
@@ -34,3 +36,15 @@ def tiger():
 @pytest.fixture(scope="session")
 def solved_tiger(tiger):
     return jp.solve(tiger)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command line here, in a scratch folder; gives its code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command):
+        monkeypatch.setattr(sys, "argv", ["jaxpomdp", *command.split()])
+        return main(), *capsys.readouterr()
+
+    return run

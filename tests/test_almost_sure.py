@@ -339,14 +339,8 @@ def test_renormalising_is_explicit_and_keeps_the_pattern():
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def run(command):
-        monkeypatch.setattr(sys, "argv", ["jaxpomdp", "decide", *command.split()])
-        return main(), *capsys.readouterr()
-
-    return run
+def run(run):
+    return lambda command: run(f"decide {command}")
 
 
 def test_the_command(run, doors, tmp_path):

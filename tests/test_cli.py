@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from commands import result
 
 import jaxpomdp as jp
-from jaxpomdp.cli import main
 from jaxpomdp.cli.output import AtLeast, AtMost
 
 COSTLY = """discount: 0.5
@@ -33,22 +33,9 @@ INTERRUPTIBLE_MAIN = (
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs a command line here, in a scratch folder; gives its code, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
+def run(run, tmp_path):
     (tmp_path / "m.pomdp").write_text(COSTLY)
-
-    def run(command):
-        monkeypatch.setattr(sys, "argv", ["jaxpomdp", *command.split()])
-        return main(), *capsys.readouterr()
-
     return run
-
-
-def result(run, command):
-    code, out, err = run(f"{command} --json")
-    assert code == 0, err
-    return json.loads(out, parse_constant=pytest.fail)
 
 
 def test_info(run):

@@ -5,30 +5,17 @@ import subprocess
 import sys
 
 import pytest
+from commands import result
 from test_policy_formats import GRAPH_VALUE, SAMPLES
 
 import jaxpomdp as jp
-from jaxpomdp.cli import main
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs a command line in a folder of sample policies; gives its code, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
+def run(run, tmp_path):
     for name, text in SAMPLES.items():
         (tmp_path / name).write_text(text)
-
-    def run(command):
-        monkeypatch.setattr(sys, "argv", ["jaxpomdp", *command.split()])
-        return main(), *capsys.readouterr()
-
     return run
-
-
-def result(run, command):
-    code, out, err = run(f"{command} --json")
-    assert code == 0, err
-    return json.loads(out)
 
 
 def test_a_model_goes_from_one_format_to_the_other(run, tiger):
