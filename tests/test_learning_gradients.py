@@ -8,7 +8,8 @@ from jax.flatten_util import ravel_pytree
 from models import build, build_observed, distributions, random_dense, random_observed
 
 import jaxpomdp as jp
-from jaxpomdp import learning, moving
+from jaxpomdp import learning
+from jaxpomdp.model import moving
 
 # These programs run a few times on tiny models, so optimising them would only take time.
 quickly = jax.jit(compiler_options={"xla_backend_optimization_level": 0})
