@@ -45,7 +45,7 @@ def require_shape(table: str, shape: tuple[int, ...], expected: tuple[int, ...],
         raise InputError(f"{table} has shape {shape}, not {expected}; its axes are [{axes}].")
 
 
-def _row_totals(
+def row_totals(
     table: str,
     rows: np.ndarray | scipy.sparse.csr_array,  # [R, N], from row `first` of the table on
     first: int,
@@ -95,7 +95,7 @@ def _distributions(table: str, array: Array, place: Callable[..., str], columns:
     for index, plane in enumerate(planes):
         for chunk in batches(len(plane), len(columns)):
             rows, first = plane[chunk], index * len(plane) + chunk.start
-            totals = _row_totals(table, rows, first, array.shape[:-1], place, columns)
+            totals = row_totals(table, rows, first, array.shape[:-1], place, columns)
             if totals is not None:
                 rows /= totals[:, None]
     return array
@@ -131,7 +131,7 @@ def sparse_transition(
     place = _action_and_state(axes)
     for chunk in batches(expected[0], 1 + matrix.nnz // expected[0]):
         rows = row_range(matrix, chunk)
-        totals = _row_totals("transition", rows, chunk.start, batch, place, axes.states)
+        totals = row_totals("transition", rows, chunk.start, batch, place, axes.states)
         if totals is not None:
             rows.data /= np.repeat(totals, np.diff(rows.indptr))
     return matrix

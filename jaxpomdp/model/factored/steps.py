@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from jaxpomdp.model.checks import _row_totals
+from jaxpomdp.model.checks import row_totals
 from jaxpomdp.model.factored.space import Points, Space
 from jaxpomdp.model.limits import check_entries
 from jaxpomdp.model.names import Names
@@ -26,7 +26,7 @@ class Choice(NamedTuple):
 
 def normalise(rows: np.ndarray | scipy.sparse.csr_array) -> None:
     """In place. A `RowError` has the row's index, and a message that lacks its subject."""
-    totals = _row_totals("", rows, 0, rows.shape[:1], lambda _: "", Names("value", rows.shape[1]))
+    totals = row_totals("", rows, 0, rows.shape[:1], lambda _: "", Names("value", rows.shape[1]))
     if totals is None:
         return
     if isinstance(rows, np.ndarray):
