@@ -375,3 +375,19 @@ def test_the_strategy_of_a_file_with_no_discount_is_simulated(run, tmp_path, mon
 def test_the_flags_need_no_numpy():
     code = "import sys, jaxpomdp.cli.deciding; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_mask_of_integers_is_never_read_as_indices(doors):
+    with pytest.raises(jp.InputError, match="mask of integers"):
+        jp.decide(doors, reach=(np.arange(doors.num_states) == 3).astype(int))
+    support, _ = almost_sure.support_env(doors).reset(seed=0)
+    support[:] = np.arange(doors.num_states) == doors.states.index("tiger-left")
+    shield = almost_sure.shield(doors, avoid=["eaten"])
+    assert shield.actions(support) == ["listen", "open-right"]
+
+
+def test_a_state_without_edges_adds_no_priority(doors):
+    deaf = doors.replace(observation=np.full(doors.observation.shape, 1 / doors.num_observations))
+    text = """\ufeffHOA: v1 Start: 0 AP: 2 "eaten" "rich" Acceptance: 1 Inf(0) --BODY--
+    State: 0 [0] 1 [!0&1] 2 [!0&!1] 0  State: 1  State: 2 {0} [t] 2 --END--"""
+    assert jp.decide(deaf, automaton=text).step == "buchi"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxpomdp.almost_sure.automata import losing_priority
 from jaxpomdp.almost_sure.caps import Caps
 from jaxpomdp.almost_sure.goals import Goal
 from jaxpomdp.almost_sure.search import bounds_of, explore, spans
@@ -81,9 +82,11 @@ class Arena:
     @property
     def priorities(self) -> np.ndarray:
         """[N]."""
-        own = np.append(self.goal.priorities, [2, 1])[self.states]
-        is_end = self.states >= self.model.num_states
-        return own + self.goal.automaton.priorities[self.modes] * ~is_end
+        own = np.append(self.goal.priorities, [2, 0])[self.states]
+        own = own + self.goal.automaton.priorities[self.modes] * (
+            self.states < self.model.num_states
+        )
+        return np.where(self.is_end(LOST), losing_priority(own), own)
 
     def is_end(self, end: int) -> np.ndarray:
         """[N] bool."""

@@ -71,6 +71,12 @@ def automaton(
     return Automaton(names, transitions, np.array(ranks, np.int64), first, tuple(numbers))
 
 
+def losing_priority(others: np.ndarray) -> int:
+    """For a sink that rejects. One already in use adds no level, which could hide a verdict."""
+    odd = others[others % 2 == 1]
+    return int(odd.min()) if odd.size else 1
+
+
 def from_edges(
     propositions: Sequence[str], targets: np.ndarray, priorities: np.ndarray, start: int
 ) -> Automaton:
@@ -80,19 +86,21 @@ def from_edges(
     """
     is_missing, count = targets < 0, len(targets)
     names: list[Hashable] = list(range(count))
+    sink = losing_priority(priorities[~is_missing])
     highest = priorities.max(axis=1, where=~is_missing, initial=0)
+    highest[is_missing.all(axis=1)] = sink
     if is_missing.any():
         targets = np.pad(
             np.where(is_missing, count, targets), ((0, 1), (0, 0)), constant_values=count
         )
         priorities = np.where(is_missing, highest[:, None], priorities)
-        priorities = np.pad(priorities, ((0, 1), (0, 0)), constant_values=1)
+        priorities = np.pad(priorities, ((0, 1), (0, 0)), constant_values=sink)
         names.append("rejected")
     if (priorities == priorities[:, :1]).all():
         return Automaton(tuple(propositions), targets, priorities[:, 0], start, tuple(names))
     levels = int(priorities.max()) + 1
     entries = targets.astype(np.int64) * levels + priorities
-    entries[targets == count] = count * levels + 1
+    entries[targets == count] = count * levels + sink
     into_start = entries[targets == start]  # its first priority counts for nothing
     first = into_start.min() if into_start.size else start * levels + priorities.min()
     kinds = np.union1d(entries, [first])

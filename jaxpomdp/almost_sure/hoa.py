@@ -13,7 +13,7 @@ from jaxpomdp.almost_sure.hoa_syntax import Scanner
 from jaxpomdp.errors import InputError
 from jaxpomdp.formats.text import decoded, quoted, read_bytes
 
-_IS_TEXT = re.compile(r"\s*(HOA:\s*v1\s|/\*)")
+_IS_TEXT = re.compile(r"\ufeff?\s*(HOA:\s*v\d|/\*)", re.IGNORECASE)
 _REMEDY = "with Spot, use ltl2tgba --deterministic --parity"
 _HEADERS = "states:", "start:", "ap:", "acceptance:"
 
@@ -27,7 +27,7 @@ def read_hoa(source: str | os.PathLike[str]) -> Automaton:
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"an automaton's source is a path or text, not {type(source).__name__}.")
     if isinstance(source, str) and _IS_TEXT.match(source):
-        scanner = Scanner(source, "<automaton>")
+        scanner = Scanner(source.removeprefix("\ufeff"), "<automaton>")
     else:
         scanner = Scanner(decoded(read_bytes(os.fsdecode(source))), os.fsdecode(source))
     try:
@@ -230,6 +230,8 @@ class _Reader:
         marks, row, edges, unlabelled = self._marks(), np.full((2, size), -1, np.int32), 0, 0
         while scanner.word == "[" or scanner.at_number:
             offset, label = scanner.offset, self._bracketed()
+            if label is not None and shared is not None:
+                raise scanner.error(f"state {state} has a label, so its edges may not.", offset)
             label = shared if label is None else label
             if label is None:  # then the edges go through the letters in turn
                 letters, unlabelled = (

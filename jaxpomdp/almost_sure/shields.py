@@ -64,7 +64,7 @@ class Shield:
         observed: str | int | None = None,
     ) -> np.ndarray:
         """[S] the next support. Unlike a belief's, its small chances never round to zero."""
-        model, mask = self._model, subset("support", support, self._model.states)
+        model, mask = self._model, self._mask(support)
         taken, seen = model.actions.index(action), model.observations.index(observation)
         following = self._supports.pushed(mask[None], np.array([taken]))[0]
         following &= model.exact.observation_likelihood(taken)[seen] > 0
@@ -84,7 +84,7 @@ class Shield:
 
     def actions(self, support: Any) -> list[str | int]:
         """The safe actions; none where safety is already out of reach."""
-        model, mask = self._model, subset("support", support, self._model.states)
+        model, mask = self._model, self._mask(support)
         if not mask.any():
             raise InputError("a support holds one state at least.")
         if model.observed is not None and np.ptp(model.observed[mask]):
@@ -103,6 +103,11 @@ class Shield:
         return [
             model.actions[a] for a in self._graph.actions[choices][self._live[choices]].tolist()
         ]
+
+    def _mask(self, support: Any) -> np.ndarray:
+        if getattr(support, "dtype", None) == np.int8:  # as `support_env` gives it
+            support = support != 0
+        return subset("support", support, self._model.states)
 
     def generative(self) -> Any:
         """The model for POMCP, whose legal actions are the shield's.

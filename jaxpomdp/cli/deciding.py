@@ -28,7 +28,8 @@ _OUTPUTS = ".npz", ".dot", ".json"
 def add_flags(add: Callable[..., Any]) -> None:
     for name, meaning in _SETS.items():
         add(f"--{name}", action="append", metavar="STATES", help=meaning)
-    add("--automaton", metavar="HOA", help="a deterministic parity automaton that must accept")
+    accepting = "a deterministic parity automaton that must accept"
+    add("--automaton", dest="automata", action="append", default=[], metavar="HOA", help=accepting)
     for name, listed in ("label", "STATES"), ("atom", "OBSERVATIONS"):
         meaning = "where one of its propositions holds; may be repeated"
         add(f"--{name}", action="append", default=[], metavar=f"NAME={listed}", help=meaning)
@@ -42,7 +43,7 @@ def decide(
     source: str,
     discount: float | None,
     horizon: int | None,
-    automaton: str | None,
+    automata: list[str],
     label: list[str],
     atom: list[str],
     output: str | None,
@@ -50,8 +51,11 @@ def decide(
     **flags: Any,
 ) -> Result:
     """Tell whether an objective, by default the file's priorities, can hold with probability 1."""
+    if len(automata) > 1:
+        raise InputError("give one --automaton, for the conjunction of the formulas.")
+    automaton = automata[0] if automata else None
     if output is not None:
-        _require_safe(output, [source, *filter(None, [automaton])])
+        _require_safe(output, [source, *automata])
     model = jp.load(source, discount=discount, horizon=horizon, renormalise=renormalise)
     given = {name: value for name, value in flags.items() if value is not None}
     for name in given.keys() & _SETS.keys():

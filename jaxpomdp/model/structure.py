@@ -151,6 +151,10 @@ def subset(what: str, given: Any, names: Names) -> np.ndarray:
                 f"{len(names)} {names.kind}s."
             )
         return array.copy()
+    if array.dtype.kind in "iu" and array.shape == (len(names),):
+        values = set(np.unique(array).tolist())
+        if values <= {0, 1} and len(values) < len(names):
+            raise InputError(f"{what} looks like a mask of integers; give bools, or list indices.")
     mask = np.zeros(len(names), bool)
     try:
         mask[names.indices(given)] = True
