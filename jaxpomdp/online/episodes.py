@@ -106,7 +106,8 @@ def _run(
     given_up: threading.Event,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Trajectories | None]:
     """The [B] returns, lengths and surprises of one batch, and its trajectories."""
-    count, discount, rows = len(worlds.ended), float(true.discount), []
+    count, rows = len(worlds.ended), []
+    discount = 1.0 if true.discount is None else float(true.discount)
     returns, (lengths, surprises) = np.zeros(count), np.zeros((2, count), np.int32)
     for time in range(steps):
         is_live = ~worlds.ended
