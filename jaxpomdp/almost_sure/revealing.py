@@ -38,7 +38,7 @@ def strong_check(arena: Arena) -> Check:
     size, actions, known = len(arena), arena.model.num_actions, arena.known
     sights = arena.labels.astype(np.int64) * (known.max() + 1) + known[arena.targets]
     shown = distinct(sights * size + arena.targets) // size  # once for each place it can mean
-    ambiguous = np.append(distinct(shown[1:][shown[1:] == shown[:-1]]), -1)
+    ambiguous = np.append(distinct(shown[1:][shown[1:] == shown[:-1]]), [-1])
     is_ambiguous = ambiguous[ambiguous[:-1].searchsorted(sights)] == sights
     moves = arena.sources.astype(np.int64) * actions + arena.labels // arena.width
     # Each move's revealing edges come first, so it has one just if its first edge is one.

@@ -140,7 +140,7 @@ class Explorer:
         keys = [data[i:j] for i, j in itertools.pairwise((bounds * _WORD.itemsize).tolist())]
         nodes = np.fromiter(map(self._numbers.__getitem__, keys), np.int32, len(keys))
         if len(self._numbers) > known:
-            highest = np.maximum.accumulate(np.append(known - 1, nodes))
+            highest = np.maximum.accumulate(np.append([known - 1], nodes))
             owners, at = spans(bounds, (highest[1:] > highest[:-1]).nonzero()[0])
             flags = np.unpackbits(bits[at].astype("<u8").view(np.uint8), bitorder="little")
             set_bits = flags.view(bool).nonzero()[0]
