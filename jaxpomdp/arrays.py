@@ -10,6 +10,12 @@ import numpy as np
 import scipy.sparse
 
 Array: TypeAlias = jax.Array | np.ndarray
+# What a user's function raises under a trace, if it is plain Python.
+NOT_TRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 def contract(subscripts: str, *operands: Array) -> jax.Array:

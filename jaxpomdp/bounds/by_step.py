@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxpomdp.bounds.ceiling import Ceiling
 from jaxpomdp.bounds.optimistic import fib_future, fib_work
-from jaxpomdp.bounds.standalone import Bound
 from jaxpomdp.errors import require_count
 from jaxpomdp.policy.steps import Steps
 
@@ -41,7 +40,7 @@ def step_ceilings(steps: Steps) -> list[Ceiling]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BoundByStep:
-    bounds: list[Bound] = dataclasses.field(repr=False)  # by steps left
+    bounds: list[Any] = dataclasses.field(repr=False)  # by steps left, each with a `value`
 
     def value(self, belief: Any, steps_left: int | None = None) -> np.ndarray:
         """The bound at concrete [..., S] beliefs: [...]. By default, at the first decision."""

@@ -13,7 +13,7 @@ from jaxpomdp.cli import STARTED
 from jaxpomdp.cli.output import AtLeast, AtMost, Result, live_progress, simulation_result
 from jaxpomdp.cli.planning import simulate_planner
 from jaxpomdp.errors import InputError, file_error, require_amount
-from jaxpomdp.saving import require_writable
+from jaxpomdp.saving import is_same_file, require_writable
 
 _LONG_SOLVE = 120  # seconds
 
@@ -58,7 +58,7 @@ def solve(
     for kind, path in ("policy", output), ("checkpoint", checkpoint):
         if path is not None:
             require_writable(path)
-            if os.path.exists(source) and os.path.exists(path) and os.path.samefile(source, path):
+            if is_same_file(source, path):
                 raise file_error(path, f"the {kind} would overwrite the model.")
     if checkpoint is not None and os.path.realpath(checkpoint) == os.path.realpath(output):
         raise file_error(output, "the policy would overwrite the checkpoint.")

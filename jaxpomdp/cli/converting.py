@@ -1,6 +1,5 @@
 """The `convert` command. JAX is imported only once it runs, through the lazy package."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from jaxpomdp.cli.commands import horizon_for
 from jaxpomdp.cli.output import AtLeast, AtMost, Result
 from jaxpomdp.errors import InputError, file_error, printable
 from jaxpomdp.formats import extensions
-from jaxpomdp.saving import replacing, require_writable
+from jaxpomdp.saving import is_same_file, replacing, require_writable
 
 _EXPLANATIONS = (".dot", ".json")
 
@@ -63,7 +62,7 @@ def _require_safe(outputs: list[str], inputs: list[str]) -> None:
     for output in outputs:
         require_writable(output)
         for path in inputs:
-            if os.path.exists(path) and os.path.exists(output) and os.path.samefile(path, output):
+            if is_same_file(path, output):
                 raise file_error(output, "this input would be overwritten; choose another OUT.")
 
 

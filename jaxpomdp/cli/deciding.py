@@ -1,6 +1,5 @@
 """The `decide` command. JAX is imported only once it runs, through the lazy package."""
 
-import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ import jaxpomdp as jp
 from jaxpomdp.cli.output import Result
 from jaxpomdp.errors import InputError, file_error, printable
 from jaxpomdp.formats import extensions
-from jaxpomdp.saving import replacing, require_writable
+from jaxpomdp.saving import is_same_file, replacing, require_writable
 
 _SETS = {
     "reach": "visit one of these; use commas",
@@ -91,7 +90,7 @@ def _require_safe(output: str, inputs: list[str]) -> None:
     extensions.require_extension(output, _OUTPUTS)
     require_writable(output)
     for path in inputs:
-        if os.path.exists(path) and os.path.exists(output) and os.path.samefile(path, output):
+        if is_same_file(path, output):
             raise file_error(output, "the strategy would overwrite this input.")
 
 

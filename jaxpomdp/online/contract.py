@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxpomdp.arrays import NOT_TRACEABLE
 from jaxpomdp.errors import InputError
 
 _STEP_RESULTS = "(next state, observation, reward, ended)"
@@ -57,11 +58,7 @@ def _traced(name: str, function: Any, **arguments: Any) -> Any:
         raise InputError(f"{name} must be a function, {signature}, not {type(function).__name__}.")
     try:
         return jax.eval_shape(lambda *given: function(*given), *arguments.values())
-    except (
-        jax.errors.ConcretizationTypeError,
-        jax.errors.TracerArrayConversionError,
-        jax.errors.TracerIntegerConversionError,
-    ) as error:
+    except NOT_TRACEABLE as error:
         raise InputError(
             f"{signature} is traced by JAX, so it must use jax.numpy: jnp.where in place of if, "
             "and JAX arrays for what it indexes."

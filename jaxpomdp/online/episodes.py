@@ -1,7 +1,6 @@
 """Simulating a planner: batches of episodes in lock step, and on a CPU a thread for each core."""
 
 import functools
-import math
 import os
 import threading
 from collections.abc import Callable, Set
@@ -19,10 +18,11 @@ from jaxpomdp.online.worlds import GenerativeWorlds, TabularWorlds, resets
 from jaxpomdp.simulation import Simulation, Trajectories
 from jaxpomdp.simulation.runs import (
     MAX_EPISODES,
-    MAX_RECORDED,
     episode_steps,
     generator,
+    require_recordable,
     require_same_axes,
+    stopping_states,
 )
 
 
@@ -49,11 +49,8 @@ def simulate(
         state = jax.eval_shape(resets, true, np.zeros(1, np.uint32))[0]
         numbers = sum(leaf.size for leaf in jax.tree.leaves(state))
     steps = episode_steps(true, steps)
-    if records and episodes * steps * (numbers + 4) > MAX_RECORDED:
-        raise InputError(
-            f"the trajectories would hold more than {MAX_RECORDED:,} numbers; "
-            "ask for fewer episodes or steps."
-        )
+    if records:
+        require_recordable(episodes, steps, numbers)
     problem, given_up, entropy = prepare(), threading.Event(), int(rng.integers(1 << 63))
 
     def run(number: int) -> tuple:
@@ -69,22 +66,13 @@ def simulate(
         parts = in_threads(run, range(count), max(1, min(workers, count)))
     finally:
         given_up.set()
-    returns, lengths, surprises, trajectories = jax.tree.map(
-        lambda *columns: np.concatenate(columns)[:episodes], *parts
-    )
-    if not np.isfinite(returns).all():
-        raise InputError("an episode's return is not finite; check the rewards.")
-    stderr = float(returns.std(ddof=1)) / math.sqrt(episodes) if episodes > 1 else math.nan
-    return Simulation(
-        float(returns.mean()), stderr, steps, int(surprises.sum()), returns, lengths, trajectories
-    )
+    return Simulation.of(parts, episodes, steps)
 
 
 def _tabular(model: Model, true: Model, batch: int, stop_at: Any) -> Callable:
     require_same_axes(model, true)
     true.require_one_stage()
-    stops = np.zeros(model.num_states, bool) if true.terminal is None else true.terminal.copy()
-    stops[model.states.indices(stop_at)] = True
+    stops = stopping_states(model, true, stop_at)
     return functools.partial(TabularWorlds, model, true, count=batch, stops=stops)
 
 

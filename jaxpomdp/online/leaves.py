@@ -14,6 +14,7 @@ from jaxpomdp.model.blocks import Layout
 from jaxpomdp.model.exact import draw
 from jaxpomdp.model.limits import check_entries
 from jaxpomdp.policy.horizon import HorizonPolicy
+from jaxpomdp.policy.steps import Steps
 from jaxpomdp.policy.vectors import AlphaVectors
 from jaxpomdp.solvers.anytime import solve
 
@@ -51,16 +52,12 @@ def _qmdp_by_step(model: Model, horizon: int) -> np.ndarray:
     exact = model.exact
     check_entries("leaf", (horizon + 1) * exact.reward.size)
     table = np.empty((horizon + 1, *exact.reward.T.shape), np.float32)
-    values = np.asarray(model.final_reward)
-    table[0] = values[:, None]
-    for layer in table[1:]:
-        q_values = exact.reward + exact.discount * (exact.transition @ values).reshape(
-            -1, len(values)
-        )
-        if exact.allowed is not None:  # each state then counts for the worst that is allowed
-            worst = q_values.min(axis=0, where=exact.allowed, initial=np.inf)
-            q_values = np.where(exact.allowed, q_values, worst)
-        layer[:], values = q_values.T, q_values.max(axis=0)
+    table[0] = np.asarray(model.final_reward)[:, None]
+    by_step = Steps(model, Layout.whole(model.num_states)).state_q_values()
+    for layer, q_values in zip(table[1:], by_step, strict=True):
+        is_allowed = q_values > -np.inf  # any other action counts for the worst that is
+        worst = q_values.min(axis=0, where=is_allowed, initial=np.inf)
+        layer[:] = np.where(is_allowed, q_values, worst).T
     return table
 
 

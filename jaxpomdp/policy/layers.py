@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxpomdp.arrays import batches
 from jaxpomdp.model import Model
-from jaxpomdp.model.blocks import Blocks, Layout, Opening
+from jaxpomdp.model.blocks import Blocks, Opening
 from jaxpomdp.policy.block_graph import BlockGraph, BlockVectors
 from jaxpomdp.policy.certificate import lawful_nodes, wide_backup
 from jaxpomdp.policy.graph import PolicyGraph
@@ -46,15 +46,6 @@ def layers_of(steps: Steps, policy: HorizonPolicy) -> list[Nodes]:
         layers.append(backed_up(steps.blocks(left), layers[-1], homes, actions, links))
         places[which] = np.arange(len(which))
     return layers
-
-
-def publish_layers(
-    model: Model, layout: Layout, layers: list[Nodes]
-) -> tuple[HorizonPolicy, float]:
-    """The policy, and the reward that it guarantees. Every layer has a node for every block."""
-    steps = Steps(model, layout)
-    opening = Opening.of(model.at(0).exact, layout)
-    return published(steps, opening, layers), guaranteed(steps, opening, layers)
 
 
 def guaranteed(steps: Steps, opening: Opening, layers: list[Nodes]) -> float:

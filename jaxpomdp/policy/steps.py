@@ -69,7 +69,7 @@ class Steps:
         values, allowed = np.asarray(self.model.final_reward), self.model.allowed
         for left in range(1, self.horizon + 1):
             q_values = self.exact(left).q_values(values)
-            yield (
-                q_values := q_values if allowed is None else np.where(allowed, q_values, -np.inf)
-            )
+            if allowed is not None:
+                q_values = np.where(allowed, q_values, -np.inf)
+            yield q_values
             values = q_values.max(axis=0)

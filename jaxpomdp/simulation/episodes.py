@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxpomdp.arrays import Array
+from jaxpomdp.arrays import NOT_TRACEABLE, Array
 from jaxpomdp.belief import Sighting, posterior_or_prediction
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Sampler, Tables
@@ -97,11 +97,7 @@ def _decide(
 
     try:
         chosen = jax.vmap(decide)(beliefs)
-    except (
-        jax.errors.ConcretizationTypeError,
-        jax.errors.TracerArrayConversionError,
-        jax.errors.TracerIntegerConversionError,
-    ) as error:
+    except NOT_TRACEABLE as error:
         raise InputError(
             "a simulated policy is traced by JAX, so it must use jax.numpy (jnp.where, not if). "
             "Run a plain Python policy through jaxpomdp.Agent."

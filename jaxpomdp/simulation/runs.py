@@ -34,6 +34,18 @@ class Simulation:
     lengths: np.ndarray = dataclasses.field(repr=False)  # [E]
     trajectories: Trajectories | None = dataclasses.field(repr=False)
 
+    @classmethod
+    def of(cls, parts: list[tuple], episodes: int, steps: int) -> "Simulation":
+        """From each batch's returns, lengths, surprises and trajectories; spare episodes go."""
+        returns, lengths, surprises, records = jax.tree.map(
+            lambda *columns: np.concatenate(columns)[:episodes], *parts
+        )
+        if not np.isfinite(returns).all():
+            raise InputError("an episode's return is not finite; check the rewards.")
+        stderr = float(returns.std(ddof=1)) / math.sqrt(episodes) if episodes > 1 else math.nan
+        mean = float(returns.mean())
+        return cls(mean, stderr, steps, int(surprises.sum()), returns, lengths, records)
+
 
 def simulate(
     key: jax.Array | int,
@@ -71,26 +83,30 @@ def simulate(
         require_count("episodes", episodes, most=MAX_EPISODES),
         episode_steps(world, steps),
     )
-    if trajectories and episodes * steps * (model.num_states + 4) > MAX_RECORDED:
-        raise InputError(
-            f"the trajectories would hold more than {MAX_RECORDED:,} numbers; "
-            "ask for fewer episodes or steps."
-        )
-    stops = np.zeros(model.num_states, bool)
-    stops[model.states.indices(list(stop_at) if isinstance(stop_at, Set) else stop_at)] = True
-    if world.terminal is not None:
-        stops |= world.terminal
+    if trajectories:
+        require_recordable(episodes, steps, model.num_states)
+    stops = stopping_states(model, world, stop_at)
     runner = Runner(model, world, policy, stops, steps, trajectories, generator(key))
     floats = 4 * STRETCH + runner.floats_each
     count = len(list(batches(episodes, floats, 1 << 22)))
     parts = [runner.run(-(-episodes // count)) for _ in range(count)]  # equal, to compile once
-    returns, lengths, surprises, records = jax.tree.map(
-        lambda *p: np.concatenate(p)[:episodes], *parts
-    )
-    stderr = float(returns.std(ddof=1)) / math.sqrt(episodes) if episodes > 1 else math.nan
-    return Simulation(
-        float(returns.mean()), stderr, steps, int(surprises.sum()), returns, lengths, records
-    )
+    return Simulation.of(parts, episodes, steps)
+
+
+def require_recordable(episodes: int, steps: int, numbers: int) -> None:
+    """`numbers` are in one belief or state."""
+    if episodes * steps * (numbers + 4) > MAX_RECORDED:
+        raise InputError(
+            f"the trajectories would hold more than {MAX_RECORDED:,} numbers; "
+            "ask for fewer episodes or steps."
+        )
+
+
+def stopping_states(model: Model, world: Model, stop_at: Any) -> np.ndarray:
+    """[S] bool."""
+    stops = np.zeros(model.num_states, bool)
+    stops[model.states.indices(list(stop_at) if isinstance(stop_at, Set) else stop_at)] = True
+    return stops if world.terminal is None else stops | world.terminal
 
 
 def require_same_axes(model: Model, world: Model) -> None:

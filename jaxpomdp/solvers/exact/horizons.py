@@ -1,10 +1,10 @@
 """Exact value iteration for a finite horizon."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
+from jaxpomdp.bounds.by_step import BoundByStep
 from jaxpomdp.errors import require_count
 from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import Layout, Opening
@@ -22,20 +22,6 @@ from jaxpomdp.solvers.stopping import Stopping
 
 _FIRST_BOUNDS_WORK = 4e-3  # nominal seconds for each step, after which they are worth their cost
 _SETTLED_GROWTH = 1.1  # of the vectors in one step
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class RoofsByStep:
-    model: Model
-    roofs: list[Roof] = dataclasses.field(repr=False)  # by steps left
-
-    def value(self, belief: Any, steps_left: int | None = None) -> np.ndarray:
-        """The bound at concrete [..., S] beliefs: [...]. By default, at the first decision."""
-        horizon = len(self.roofs) - 1
-        left = (
-            horizon if steps_left is None else require_count("steps_left", steps_left, 0, horizon)
-        )
-        return RoofBound(self.model, (self.roofs[left],)).value(belief)
 
 
 class HorizonRun:
@@ -140,7 +126,7 @@ class HorizonRun:
             backups=sum(len(layer.actions) for layer in layers[1:]),
             num_beliefs=len(layers[-1].actions),
             num_vectors=len(layers[-1].actions),
-            optimistic=RoofsByStep(self._model, roofs),
+            optimistic=BoundByStep([RoofBound(self._model, (roof,)) for roof in roofs]),
         )
         if self._settings.callback:
             self._settings.callback(dataclasses.replace(solution, status=None))
