@@ -321,9 +321,10 @@ def test_baselines_count_the_steps_and_the_terminal_value():
     assert jp.simulate(0, staying, lambda _: 0, stop_at=["dry", "wet"]).mean == -1
 
 
-def test_a_stop_on_the_last_step_pays_no_terminal_value():
+@pytest.mark.parametrize("policy", [lambda _: 0, jp.POMCP(10, leaves="rollouts")])
+def test_a_stop_on_the_last_step_pays_no_terminal_value(policy):
     model = jp.pomdp(**CORRIDOR, start="hall", horizon=1, terminal_value=[0, 9, 9, 0])
-    assert jp.simulate(0, model, lambda _: 0, stop_at=["dry", "wet"]).mean == -1
+    assert jp.simulate(0, model, policy, episodes=8, stop_at=["dry", "wet"]).mean == -1
 
 
 def test_a_penalty_does_not_widen_the_gap():

@@ -120,4 +120,4 @@ class TabularWorlds:
         return Step(seen, edges, rewards, surprises)
 
     def final_rewards(self) -> np.ndarray | float:
-        return self._true.sign * np.asarray(self._true.final_reward)[self.states]
+        return self._true.sign * (np.asarray(self._true.final_reward) * ~self._stops)[self.states]
