@@ -1,8 +1,11 @@
 """The errors that bad input raises. The command line prints these without a traceback."""
 
+import importlib.util
 import numbers
 import os
 import types
+
+_MODULE_OF_EXTRA = {"gym": "gymnasium", "plot": "matplotlib"}
 
 
 class InputError(ValueError):
@@ -19,6 +22,20 @@ class RowError(InputError):
 
 class ImpossibleObservation(InputError):
     """An observation that has probability zero after this action from this belief."""
+
+
+class MissingExtra(InputError, ImportError):
+    """A feature's optional dependency is not installed; the message names the extra."""
+
+
+def require_extra(extra: str, feature: str) -> None:
+    """Refuse `feature` unless the optional extra, "gym" or "plot", is installed."""
+    module = _MODULE_OF_EXTRA[extra]
+    if importlib.util.find_spec(module) is None:
+        raise MissingExtra(
+            f"{feature} needs the extra jaxpomdp[{extra}]: "
+            f'run pip install ".[{extra}]" in a clone, or pip install {module}.'
+        )
 
 
 def printable(text: str) -> str:

@@ -42,12 +42,13 @@ class Solution:
     trace: list[TraceRow] = dataclasses.field(repr=False)  # every row is a certified pair
     seconds: float
     compile_seconds: float
-    device: str
+    device: str  # the kind, as JAX names it
     rounds: int
     backups: int
     num_beliefs: int  # held by the search
     num_vectors: int  # held by the search; the policy keeps their ancestors too
     optimistic: Any = dataclasses.field(repr=False)  # the other bound, with a `value` as a policy's
+    devices: int = 1  # how many shared the work
 
     @property
     def gap(self) -> float:
