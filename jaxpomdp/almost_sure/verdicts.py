@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Literal
 
 from jaxpomdp.almost_sure.revealing import Check
+from jaxpomdp.display.summaries import Summarised, Summary
+from jaxpomdp.display.text import counted
 from jaxpomdp.policy.controller import Controller
 
 _STRONG = "The model is strongly revealing, so its support MDP decides, and that"
@@ -42,11 +44,30 @@ RULES = {
         "unknown",
     ): "No theorem applies, and no strategy that was tried passes the certificate.",
 }
+_MEANINGS = {
+    "win": "some strategy meets the objective with probability 1",
+    "lose": "no strategy meets the objective with probability 1",
+    "unknown": "neither a win nor a loss is proved",
+}
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Verdict:
-    """Whether some strategy meets the objective with probability 1."""
+def check_text(check: Check) -> str:
+    """The outcome of a check of revealing, with its reason."""
+    word = {True: "yes", False: "no", None: "not established"}[check.holds]
+    return f"{word}: {check.reason}" if check.reason else word
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Verdict(Summarised):
+    """Whether some strategy meets the objective with probability 1.
+
+    Attributes:
+        answer: "win" and "lose" are both proved; whatever is not is "unknown".
+        rule, step: why, in plain words and as a short name.
+        strategy: for a win, a `Controller` that has passed the certificate.
+        supports, cap: the size of the support MDP, and the limit that was hit; either may be None.
+        strong, weak: the two checks of revealing, each with a `witness` where it fails.
+    """
 
     answer: Literal["win", "lose", "unknown"]
     rule: str  # why, in plain words
@@ -54,24 +75,35 @@ class Verdict:
     supports: int | None  # in the support MDP; None if it hit a cap
     cap: str | None  # the one that left the answer unknown
     strategy: Controller | None  # for a win; it has passed the certificate
-    strong: Check = dataclasses.field(repr=False)
-    weak: Check = dataclasses.field(repr=False)
-    _labels: Callable[[], list[str]] | None = dataclasses.field(repr=False)
+    strong: Check
+    weak: Check
+    _labels: Callable[[], list[str]] | None
 
     @property
     def strongly_revealing(self) -> bool | None:
-        """None if a cap was hit."""
+        """Whether every move has some chance of revealing where it led; None if a cap was hit."""
         return self.strong.holds
 
     @property
     def weakly_revealing(self) -> bool | None:
-        """None if a cap was hit."""
+        """Whether every strategy is almost surely sure of the state infinitely often, or None."""
         return self.weak.holds
 
     @property
     def labels(self) -> list[str] | None:
         """The support that each node of the strategy stands for, as text to draw it with."""
         return self._labels() if self._labels else None
+
+    def _summary(self) -> Summary:
+        rows: dict[str, object] = {
+            "rule": self.rule,
+            "strongly revealing": check_text(self.strong),
+            "weakly revealing": check_text(self.weak),
+            "supports": None if self.supports is None else f"{self.supports:,}",
+            "cap": self.cap,
+            "strategy": self.strategy and f"{counted(self.strategy.num_nodes, 'node')}, certified",
+        }
+        return Summary(f"{self.answer}: {_MEANINGS[self.answer]}", rows)
 
     def __bool__(self) -> bool:
         raise TypeError("a verdict has three values; compare its answer with 'win'.")

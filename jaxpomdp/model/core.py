@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpomdp.arrays import Array, is_traced
+from jaxpomdp.display.summaries import Summarised, Summary
 from jaxpomdp.errors import InputError, require_count, require_type
 from jaxpomdp.model.blocks import Blocks, Layout, find_layout
+from jaxpomdp.model.describing import describe
 from jaxpomdp.model.entry import checked_fields, stacked_transition
 from jaxpomdp.model.exact import Exact
 from jaxpomdp.model.idle import looped
@@ -41,11 +43,21 @@ class Stage(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Model:
+class Model(Summarised):
     """A POMDP, made by `jaxpomdp.pomdp` or `jaxpomdp.load`.
 
     Every leaf is a float array, so jit, vmap and grad take a model as it is. Concrete leaves stay
-    float64 on the host; kernels get a copy in JAX's current precision.
+    float64 on the host; kernels get a copy in JAX's current precision. There are S states,
+    A actions and Z observations.
+
+    Attributes:
+        transition: [A, S, S'], or its non-zero entries; `dense_transition` always gives the array.
+        observation: [A, S', Z], seen after the move. Its rows and the transition's sum to 1.
+        reward: [A, S] expected, and always maximised; `cost` is its negation.
+        start: [S] the belief before the first decision.
+        discount, horizon: a number from 0 to 1, and a count of decisions; either may be None.
+        terminal_value: [S] in the model's own sense, paid at the horizon; or None.
+        objective: "reward" or "cost": the model's own sense, in which every result is given.
     """
 
     transition: Array | SparseTransition  # [A, S, S']
@@ -71,50 +83,57 @@ class Model:
 
     @property
     def states(self) -> Names:
+        """The S names: `states[i]` is a label, and `states.index(label)` its place."""
         return self.axes.states
 
     @property
     def actions(self) -> Names:
+        """The A names, as for `states`."""
         return self.axes.actions
 
     @property
     def observations(self) -> Names:
+        """The Z names, as for `states`."""
         return self.axes.observations
 
     @property
     def num_states(self) -> int:
+        """S, the length of a belief."""
         return len(self.states)
 
     @property
     def num_actions(self) -> int:
+        """A, whether or not all are allowed everywhere."""
         return len(self.actions)
 
     @property
     def num_observations(self) -> int:
+        """Z, which leaves out the observed states."""
         return len(self.observations)
 
     @property
     def observed_states(self) -> Names | None:
+        """The names of the X parts of the state that the agent always sees, or None."""
         return self.structure.observed_states
 
     @property
     def observed(self) -> np.ndarray | None:
-        """[S] the observed state of each state."""
+        """[S] the index in `observed_states` of each state, or None."""
         return self.structure.observed
 
     @property
     def terminal(self) -> np.ndarray | None:
-        """[S] bool."""
+        """[S] bool, the states that end an episode: they stay put and pay nothing. Or None."""
         return self.structure.terminal
 
     @property
     def allowed(self) -> np.ndarray | None:
-        """[A, S] bool."""
+        """[A, S] bool, where each action may be taken; None if always. Solvers keep to it."""
         return self.structure.allowed
 
     @property
     def priorities(self) -> np.ndarray | None:
-        """[S], of the parity objective that `jaxpomdp.decide` takes by default."""
+        """[S], of the parity objective that `jaxpomdp.decide` takes by default, or None."""
         return self.structure.priorities
 
     @property
@@ -197,6 +216,7 @@ class Model:
 
     @property
     def sign(self) -> int:
+        """1 for rewards and -1 for costs: it turns maximised numbers into those of users."""
         return sign_of(self.objective)
 
     @property
@@ -206,16 +226,11 @@ class Model:
 
     @property
     def storage(self) -> Literal["dense", "sparse"]:
+        """How `transition` is kept. Results do not depend on it, beyond rounding."""
         return "sparse" if isinstance(self.transition, SparseTransition) else "dense"
 
-    def __repr__(self) -> str:
-        horizon = "" if self.horizon is None else f", horizon={self.horizon}"
-        horizon += f", stages={1 + len(self.later)}" if self.later else ""
-        return (
-            f"Model(states={self.num_states}, actions={self.num_actions}, "
-            f"observations={self.num_observations}, discount={self.discount}{horizon}, "
-            f"objective={self.objective!r}, storage={self.storage!r})"
-        )
+    def _summary(self) -> Summary:
+        return describe(self)
 
     def replace(self, **changes: Any) -> "Model":
         """A copy with some of `jaxpomdp.pomdp`'s tables or settings changed; works under a trace.
@@ -331,6 +346,7 @@ class Model:
         return []
 
     def require_one_stage(self) -> None:
+        """Refuse a model whose tables change from step to step."""
         if self.later:
             raise InputError(
                 "this model's tables change from step to step; give model.at(step) here."

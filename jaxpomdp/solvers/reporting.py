@@ -1,7 +1,9 @@
-"""The trace of a solve, and its callback."""
+"""The trace of a solve, its line of progress, and its callback."""
 
 from collections.abc import Callable
 
+from jaxpomdp.display.progress import note
+from jaxpomdp.display.text import bounds_text
 from jaxpomdp.model import Model
 from jaxpomdp.solvers.solution import Solution, TraceRow
 from jaxpomdp.solvers.stopping import Stopping
@@ -22,8 +24,10 @@ class Reporter:
         has_moved = not self.trace or self.trace[-1][1:] != bounds
         if has_moved:
             self.trace.append(TraceRow(self._stopping.seconds, *map(float, bounds)))
+            note(bounds_text(*self.trace[-1][1:]))
         return has_moved
 
     def report(self, floor: float, ceiling: float, solution: Callable[[], Solution]) -> None:
+        """Record the bounds, and if they have moved call back; a true answer stops the solve."""
         if self.record(floor, ceiling) and self._callback and self._callback(solution()):
             self._stopping.is_interrupted = True

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxpomdp.display.summaries import Summarised, Summary
+from jaxpomdp.display.text import AtLeast, AtMost, counted
 from jaxpomdp.errors import InputError
 from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.policy.horizon import HorizonPolicy
@@ -22,24 +24,46 @@ class Status(enum.StrEnum):
     INTERRUPTED = "interrupted"
 
 
+_REASONS = {
+    None: "still running",
+    Status.GAP: "the gap is as small as was asked",
+    Status.STALLED: "the bounds had stopped improving",
+    Status.TIME_LIMIT: "the time ran out; more may narrow the gap",
+    Status.MAX_ROUNDS: "the rounds ran out; more may narrow the gap",
+    Status.MEMORY: "the memory ran out; more may narrow the gap",
+    Status.INTERRUPTED: "stopped by Ctrl-C or the callback",
+}
+
+
 class TraceRow(NamedTuple):
+    """A certified pair of bounds, and when its certificate was done."""
+
     seconds: float
     lower: float
     upper: float
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Solution:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Solution(Summarised):
     """`lower <= optimal value <= upper` at the start, in the model's own sense.
 
-    The policy earns at least `lower`, or in a cost model costs at most `upper`.
+    The policy earns at least `lower`, or in a cost model costs at most `upper`. Both hold
+    whatever the `status`, rounding included.
+
+    Attributes:
+        status: why it stopped, or None in a callback.
+        policy: a `PolicyGraph`, or with a horizon a `HorizonPolicy`.
+        trace: rows of (seconds, lower, upper), each a certified pair.
+        seconds, compile_seconds: the whole time, and the part that went on compiling.
+        device, devices: the kind that it ran on, and how many of them.
+        rounds, backups, num_beliefs, num_vectors: the work done, and what the search held.
     """
 
     lower: float
     upper: float
     status: Status | None  # None while the solve runs
     policy: PolicyGraph | HorizonPolicy
-    trace: list[TraceRow] = dataclasses.field(repr=False)  # every row is a certified pair
+    trace: list[TraceRow]  # every row is a certified pair
     seconds: float
     compile_seconds: float
     device: str  # the kind, as JAX names it
@@ -47,19 +71,39 @@ class Solution:
     backups: int
     num_beliefs: int  # held by the search
     num_vectors: int  # held by the search; the policy keeps their ancestors too
-    optimistic: Any = dataclasses.field(repr=False)  # the other bound, with a `value` as a policy's
+    optimistic: Any  # the other bound, with a `value` as a policy's
     devices: int = 1  # how many shared the work
 
     @property
     def gap(self) -> float:
+        """`upper - lower`: at the start, the policy is within this of the optimum."""
         return self.upper - self.lower
 
+    def _summary(self) -> Summary:
+        policy, lower, upper = self.policy, str(AtLeast(self.lower)), str(AtMost(self.upper))
+        is_cost, reason = policy.objective == "cost", _REASONS[self.status]
+        promise = f"costs at most {upper}" if is_cost else f"earns at least {lower}"
+        steps = (
+            f" in {counted(policy.horizon, 'step')}" if isinstance(policy, HorizonPolicy) else ""
+        )
+        where = self.device if self.devices == 1 else f"{self.devices} x {self.device}"
+        rows: dict[str, object] = {
+            "status": f"{self.status}: {reason}" if self.status else reason,
+            "policy": f"{counted(len(policy.actions), 'node')}; {promise}{steps}",
+            "time": f"{self.seconds:.2f} s on {where}, {counted(self.rounds, 'round')}",
+        }
+        sense = "cost" if is_cost else "value"
+        return Summary(f"{lower} <= optimal {sense} <= {upper}, gap {self.gap:.3g}", rows)
+
     def lower_at(self, beliefs: Any, steps_left: int | None = None) -> np.ndarray:
-        """A lower bound on the optimal value at [..., S] beliefs: [...]."""
+        """A true lower bound on the optimal value at [..., S] beliefs: [...].
+
+        `steps_left` is for a model with a horizon, and is by default the whole of it.
+        """
         return self._value(self.policy.objective == "reward", beliefs, steps_left)
 
     def upper_at(self, beliefs: Any, steps_left: int | None = None) -> np.ndarray:
-        """An upper bound on the optimal value at [..., S] beliefs: [...]."""
+        """A true upper bound on the optimal value at [..., S] beliefs, [...], as in `lower_at`."""
         return self._value(self.policy.objective == "cost", beliefs, steps_left)
 
     def _value(self, by_policy: bool, beliefs: Any, steps_left: int | None) -> np.ndarray:
