@@ -73,16 +73,16 @@ def policy_summary(noun: str, shape: tuple[int, ...], actions: Any, objective: s
     if len(shape) != 2:
         return Summary(f"{noun}s of shape {list(shape)}", {"objective": objective})
     headline = f"{counted(shape[0], noun)} over {counted(shape[1], 'state')}"
-    return Summary(headline, {"objective": objective, "actions": tally(actions, noun)})
+    return Summary(headline, {"objective": objective, f"{noun}s by action": tally(actions)})
 
 
-def tally(actions: Any, noun: str) -> str | None:
+def tally(actions: Any) -> str | None:
     """How many of the [K] nodes take each action."""
     indices = known(actions)
-    if indices is None or indices.dtype.kind not in "iu":
+    if indices is None or indices.ndim != 1 or indices.dtype.kind not in "iu":
         return None
     pairs = zip(*np.unique(indices, return_counts=True), strict=True)
-    return listed([f"{action} at {counted(count, noun)}" for action, count in pairs])
+    return listed([f"{action}: {count:,}" for action, count in pairs])
 
 
 def _short(name: str | int) -> str:
