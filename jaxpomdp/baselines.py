@@ -16,10 +16,14 @@ from jaxpomdp.model.limits import check_entries
 from jaxpomdp.policy.steps import Steps
 from jaxpomdp.policy.vectors import AlphaVectors
 
+__all__ = ["most_likely_state", "qmdp"]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class MostLikelyState:
+    """Takes `actions[s]`, of [S] indices, where s is the likeliest state. It promises nothing."""
+
     actions: Array  # [S]
 
     def action(self, belief: Any) -> jax.Array:
@@ -37,6 +41,7 @@ class ByStep:
 
     @classmethod
     def of(cls, model: Model, is_certain: bool) -> "ByStep":
+        """From the fully observed Q-values of each step, [H, A, S]."""
         steps = Steps(model, Layout.whole(model.num_states))
         check_entries("baseline", steps.horizon * model.reward.size)
         # Centred, so that float32 can tell the actions apart, and finite, to be multiplied by 0.
@@ -57,7 +62,10 @@ class ByStep:
 
 
 def qmdp(model: Model) -> AlphaVectors | ByStep:
-    """Acts as if the state will be seen from the next step on, so never just to learn it."""
+    """Acts as if the state will be seen from the next step on, so never just to learn it.
+
+    The policy's `action` takes [..., S] beliefs to [...] indices. It comes with no bound.
+    """
     if model.horizon is not None:
         return ByStep.of(model, is_certain=False)
     vectors = model.sign * value_iteration(model).q_values
@@ -66,7 +74,10 @@ def qmdp(model: Model) -> AlphaVectors | ByStep:
 
 
 def most_likely_state(model: Model) -> MostLikelyState | ByStep:
-    """Acts as if the likeliest state were the true one."""
+    """Acts as if the likeliest state were the true one.
+
+    The policy's `action` takes [..., S] beliefs to [...] indices. It comes with no bound.
+    """
     if model.horizon is not None:
         return ByStep.of(model, is_certain=True)
     return MostLikelyState(value_iteration(model).policy.astype(np.int32))

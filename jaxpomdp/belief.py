@@ -128,7 +128,10 @@ def impossible(
 
 
 def predict(model: Model, belief: Any, action: Any) -> jax.Array:
-    """The distribution of the next state, before anything is observed: [..., S]."""
+    """The distribution of the next state, before anything is observed: [..., S].
+
+    `belief` is [..., S], and `action` a name, an index or [...] of them.
+    """
     return _predict(
         model.stated_tables(), *_broadcast(model, belief, model.actions.indices(action))
     )
@@ -138,6 +141,9 @@ def update(
     model: Model, belief: Any, action: Any, observation: Any, *, observed: Any = None
 ) -> tuple[jax.Array, jax.Array]:
     """The posterior, [..., S], and the evidence P(observation | belief, action), [...].
+
+    `belief` is [..., S]; actions and observations are names or indices, whose axes broadcast with
+    its leading ones.
 
     `observed` is the observed state after the move. If given, it counts as part of the observation.
     An impossible observation raises `ImpossibleObservation`. Under a trace it gives evidence 0
@@ -159,17 +165,26 @@ def update(
 
 
 def observation_probabilities(model: Model, belief: Any, action: Any) -> jax.Array:
-    """P(observation | belief, action) for every observation: [..., Z]."""
+    """P(observation | belief, action) for every observation: [..., Z].
+
+    `belief` is [..., S], and `action` a name, an index or [...] of them.
+    """
     inputs = _broadcast(model, belief, model.actions.indices(action))
     return _observation_probabilities(model.stated_tables(), *inputs)
 
 
 def successors(model: Model, belief: Any) -> tuple[jax.Array, jax.Array]:
-    """Every posterior, [..., A, Z, S], and its probability, [..., A, Z]. Impossible ones are 0."""
+    """Every posterior, [..., A, Z, S], and its probability, [..., A, Z]. Impossible ones are 0.
+
+    `belief` is [..., S].
+    """
     return all_successors(model.stated_tables(), *_broadcast(model, belief))
 
 
 def belief_reward(model: Model, belief: Any, action: Any) -> jax.Array:
-    """The expected immediate reward, or cost in a cost model: [...]."""
+    """The expected immediate reward, or cost in a cost model: [...].
+
+    `belief` is [..., S], and `action` a name, an index or [...] of them.
+    """
     inputs = _broadcast(model, belief, model.actions.indices(action))
     return model.sign * _reward(model.stated_tables(), *inputs)

@@ -18,6 +18,8 @@ MAX_TRANSITIONS = 1 << 25  # states x letters
 class Automaton:
     """It accepts when the largest priority that recurs is even. Made by `automaton` or `read_hoa`.
 
+    With Q states and P propositions, `transitions` is [Q, 2^P] and `priorities` [Q].
+
     Bit i of a letter says whether proposition i holds.
     """
 

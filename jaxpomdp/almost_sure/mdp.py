@@ -28,7 +28,11 @@ class Region(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MDP:
-    """N nodes. A *choice* is an action at a node, and a *link* one of its outcomes."""
+    """N nodes. A *choice* is an action at a node, and a *link* one of its outcomes.
+
+    Each objective gives a region: `winning`, [N] bool, is exactly where it can be met with
+    probability 1, and `actions`, [N], is a memoryless strategy that does so, or -1.
+    """
 
     nodes: Names
     owners: np.ndarray  # [C] the node of each choice, rising

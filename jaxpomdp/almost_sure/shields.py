@@ -32,6 +32,8 @@ def shield(
 class Shield:
     """Any strategy that keeps to its actions is safe, and any that is safe keeps to them.
 
+    `controller` is a `Controller` that takes every safe action with some chance.
+
     A support is given as states, by name or index, or as an [S] mask.
     """
 

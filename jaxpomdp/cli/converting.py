@@ -5,7 +5,8 @@ from typing import Any
 
 import jaxpomdp as jp
 from jaxpomdp.cli.commands import horizon_for
-from jaxpomdp.cli.output import AtLeast, AtMost, Result
+from jaxpomdp.cli.output import Result
+from jaxpomdp.display.text import AtLeast, AtMost
 from jaxpomdp.errors import InputError, file_error, printable
 from jaxpomdp.formats import extensions
 from jaxpomdp.saving import is_same_file, replacing, require_writable

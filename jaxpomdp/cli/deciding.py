@@ -6,7 +6,8 @@ from typing import Any
 
 import jaxpomdp as jp
 from jaxpomdp.cli.output import Result
-from jaxpomdp.errors import InputError, file_error, printable
+from jaxpomdp.display.text import aligned
+from jaxpomdp.errors import InputError, file_error
 from jaxpomdp.formats import extensions
 from jaxpomdp.saving import is_same_file, replacing, require_writable
 
@@ -134,13 +135,13 @@ def _save(path: str, model: "jp.Model", strategy: "jp.Controller", verdict: Any)
 
 
 def _text(summary: dict[str, Any], verdict: Any, output: str | None) -> str:
+    from jaxpomdp.almost_sure.verdicts import check_text
+
     shown = dict(summary)
     for key, check in ("strongly_revealing", verdict.strong), ("weakly_revealing", verdict.weak):
-        word = {True: "yes", False: "no", None: "not established"}[check.holds]
-        shown[key] = f"{word}: {check.reason}" if check.reason else word
+        shown[key] = check_text(check)
     if verdict.supports is None:
         shown["supports"] = "not counted"
     if output is not None:
         shown.setdefault("strategy", "none, so nothing was written")
-    width = max(map(len, shown))
-    return "\n".join(f"{key:<{width}}  {printable(str(value))}" for key, value in shown.items())
+    return "\n".join(aligned(shown))

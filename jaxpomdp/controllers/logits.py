@@ -38,7 +38,10 @@ def _reactive(actions: Any) -> Controller:
 
 
 class Logits(NamedTuple):
-    """Free numbers, whose softmax is a controller. A memoryless one has only actions."""
+    """Free numbers, whose softmax is a controller. A memoryless one has only actions.
+
+    `actions` is [K, A], `successors` [K, A or 1, Z, K], and `start` [K] or [X, K].
+    """
 
     actions: jax.Array  # [K, A]
     successors: jax.Array | None = None  # [K, A or 1, Z', K]
@@ -63,6 +66,7 @@ class Logits(NamedTuple):
         return cls(*map(jax.random.normal, keys, shapes))
 
     def controller(self) -> Controller:
+        """The `Controller` with the softmax of each field. jit, vmap and grad go through."""
         chances = jax.tree.map(jax.nn.softmax, self)
         return _reactive(chances.actions) if self.successors is None else Controller(*chances)
 

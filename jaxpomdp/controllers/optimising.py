@@ -19,6 +19,8 @@ from jaxpomdp.controllers.failures import not_converged, require_room
 from jaxpomdp.controllers.logits import Logits, Shapes, logit_shapes
 from jaxpomdp.controllers.values import evaluate, limits_for, require_valued
 from jaxpomdp.controllers.world import World
+from jaxpomdp.display.phrases import number
+from jaxpomdp.display.summaries import Summarised, Summary
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Model
 from jaxpomdp.policy.controller import Controller
@@ -32,15 +34,26 @@ _COPIES = 12  # of each restart's logits: in the optimiser, and as float64 candi
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Optimised:
-    """The best controller of R restarts. Values are in the model's own sense."""
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Optimised(Summarised):
+    """The best controller of R restarts. Values are in the model's own sense.
+
+    `value` is what `evaluate` gives for `controller`. `controllers`, `values` [R] and `history` [R,
+    steps] are those of every restart. A local optimum is all that is promised.
+    """
 
     controller: Controller
     value: Any  # [] as `evaluate` gives it
-    controllers: Controller = dataclasses.field(repr=False)  # each restart's, stacked
-    values: Array = dataclasses.field(repr=False)  # [R] theirs
-    history: Array = dataclasses.field(repr=False)  # [R, steps] estimates on the way
+    controllers: Controller  # each restart's, stacked
+    values: Array  # [R] theirs
+    history: Array  # [R, steps] estimates on the way
+
+    def _summary(self) -> Summary:
+        rows: dict[str, object] = {
+            "controller": repr(self.controller),
+            "restarts": number(self.values),
+        }
+        return Summary(f"value {number(self.value)}", rows)
 
 
 def optimise(

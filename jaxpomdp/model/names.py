@@ -51,6 +51,7 @@ class Names:
 
     @functools.cached_property
     def positions(self) -> dict[str, int]:
+        """The index of each label; empty where there are none."""
         return {label: index for index, label in enumerate(self.labels or ())}
 
     def index(self, key: Any) -> int:

@@ -8,14 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpomdp.arrays import Array, is_traced
+from jaxpomdp.display.phrases import tally
+from jaxpomdp.display.summaries import Summarised, Summary
+from jaxpomdp.display.text import counted
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, Names, checks
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Controller:
+class Controller(Summarised):
     """K nodes. Each takes an action, sees a signal, and passes on to a node.
+
+    `actions` is [K, A], `successors` [K, A, Z, K], and `start` [K] or, by observed state, [X, K].
 
     Every field is either floats, which are probabilities along its last axis, or integers without
     that axis. The action axis of `successors` may have length 1, or be left out. Where an action
@@ -26,11 +31,14 @@ class Controller:
     successors: Array  # [K, A, Z, K] or [K, A, Z]
     start: Array | int = 0  # [K] or []; or for each observed state, [X, K] or [X]
 
-    def __repr__(self) -> str:
-        return f"Controller(actions={np.shape(self.actions)})"
+    def _summary(self) -> Summary:
+        shapes = {name: list(np.shape(getattr(self, name))) for name in ("actions", "successors")}
+        nodes = counted(shapes["actions"][0], "node") if shapes["actions"] else "no nodes"
+        return Summary(nodes, {**shapes, "nodes by action": tally(self.actions)})
 
     @property
     def num_nodes(self) -> int:
+        """K, the length of `actions`."""
         return len(self.actions)
 
     def checked(self, model: Model) -> "Controller":
@@ -55,6 +63,7 @@ class Controller:
         )
 
     def check_fits(self, model: Model) -> None:
+        """Refuse a controller whose shapes, indices or probabilities do not suit this model."""
         self.checked(model)
 
     def start_in(self, observed: np.ndarray) -> np.ndarray:

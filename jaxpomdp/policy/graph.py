@@ -17,6 +17,8 @@ from jaxpomdp.policy.vectors import AlphaVectors
 class PolicyGraph(AlphaVectors):
     """Nodes with an action, a vector, and one successor for each observation.
 
+    `vectors` is [K, S], `actions` [K], and `links` [K, Z] with a column for each signal.
+
     Two ways of running it earn what `verify` reports: start at the best node and follow the
     links, or take the best node's action at every belief.
     """
@@ -35,6 +37,7 @@ class PolicyGraph(AlphaVectors):
 
     @property
     def num_narrow(self) -> int:
+        """N, the number of nodes that each lie in one block."""
         return len(self.narrow)
 
     @property
@@ -48,6 +51,7 @@ class PolicyGraph(AlphaVectors):
         return PolicyGraph(*columns, objective=self.objective)
 
     def check_fits(self, model: Model) -> None:
+        """Refuse a policy whose sizes, indices or objective are not this model's."""
         super().check_fits(model)
         nodes = Names("node", len(self.actions))
         shape = (len(nodes), model.num_signals)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpomdp.arrays import Array, grouped, is_traced
+from jaxpomdp.display.phrases import number
+from jaxpomdp.display.summaries import Summarised, Summary
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Model, checks
 from jaxpomdp.model.core import Objective
@@ -18,8 +20,10 @@ from jaxpomdp.policy.graph import PolicyGraph
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class HorizonPolicy:
+class HorizonPolicy(Summarised):
     """A graph in layers: each link leads to a node with one step fewer left.
+
+    `graph` holds all K nodes, and `steps_left`, [K], gives the layer of each.
 
     The nodes with none left hold the terminal value, and never act. Wherever `steps_left` may be
     left out, it is the horizon: the first decision.
@@ -28,27 +32,33 @@ class HorizonPolicy:
     graph: PolicyGraph
     steps_left: Array  # [K]
 
-    def __repr__(self) -> str:
-        return f"HorizonPolicy(horizon={self.horizon}, vectors={self.shape}, {self.objective})"
+    def _summary(self) -> Summary:
+        headline, rows = self.graph._summary()
+        return Summary(f"{headline}, with {number(self.steps_left)} steps left", rows)
 
     @functools.cached_property
     def horizon(self) -> int:
+        """The number of decisions that it makes."""
         return int(np.max(self.steps_left))
 
     @property
     def objective(self) -> Objective:
+        """Whether its values are a "reward" or a "cost"."""
         return self.graph.objective
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """(K, S): the nodes of all the layers, and the states."""
         return self.graph.shape
 
     @property
     def actions(self) -> Array:
+        """[K] the index of each node's action."""
         return self.graph.actions
 
     @property
     def links(self) -> Array:
+        """[K, Z] the node that follows each signal, in the next layer."""
         return self.graph.links
 
     @functools.cached_property

@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxpomdp.arrays import Array, best_on_host, contract, is_traced
 from jaxpomdp.backups import best_vectors
+from jaxpomdp.display.phrases import policy_summary
+from jaxpomdp.display.summaries import Summarised, Summary
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, Names, checks
 from jaxpomdp.model.core import Objective, sign_of
@@ -16,8 +18,11 @@ from jaxpomdp.model.core import Objective, sign_of
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class AlphaVectors:
-    """A piecewise-linear value function and its greedy policy. By itself it promises nothing."""
+class AlphaVectors(Summarised):
+    """A piecewise-linear value function and its greedy policy. By itself it promises nothing.
+
+    `vectors` is [K, S] and always maximised, so negated for costs; `actions` is [K] indices.
+    """
 
     vectors: Array  # [K, S], always maximised: negated costs for a cost model
     actions: Array  # [K]
@@ -25,8 +30,9 @@ class AlphaVectors:
         default="reward", kw_only=True, metadata={"static": True}
     )
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(vectors={self.shape}, {self.objective})"
+    def _summary(self) -> Summary:
+        noun = "node" if hasattr(self, "links") else "vector"
+        return policy_summary(noun, self.shape, self.actions, self.objective)
 
     @property
     def shape(self) -> tuple[int, ...]:
