@@ -58,6 +58,22 @@ def own_devices(mesh: Mesh | None) -> list[Any]:
     return list(jax.device_put(np.int8(0)).devices() if mesh is None else mesh.local_devices)
 
 
+def own_mesh(mesh: Mesh | None) -> Mesh | None:
+    """This process's part of the mesh, for work in which processes need not keep in step."""
+    if mesh is None or not mesh.is_multi_process:
+        return mesh
+    own = own_devices(mesh)
+    return None if own == own_devices(None) else Mesh(np.array(own), (AXIS,))
+
+
+def one_per_process(mesh: Mesh | None) -> Mesh | None:
+    """A device of each process, in their order; None if there is only this one."""
+    if mesh is None or not mesh.is_multi_process:
+        return None
+    chosen = {device.process_index: device for device in mesh.devices}
+    return Mesh(np.array([chosen[process] for process in sorted(chosen)]), (AXIS,))
+
+
 def is_leader() -> bool:
     """Whether this process is the one that writes files and prints results."""
     return not jax.distributed.is_initialized() or jax.process_index() == 0
@@ -77,7 +93,9 @@ def split(mesh: Mesh | None, tree: Any, axis: int | None = 0) -> Any:
         return jax.device_put(tree)
     sharding = NamedSharding(mesh, _spec(axis))
 
-    def put(leaf: Any) -> jax.Array:
+    def put(leaf: Any) -> Any:
+        if isinstance(leaf, int | float):  # jit places these, and keeps their weak type
+            return leaf
         if sharding.is_fully_addressable or isinstance(leaf, jax.core.Tracer) or _is_global(leaf):
             return jax.device_put(leaf, sharding)
         # device_put would send the whole array to every process, to compare.
@@ -92,13 +110,14 @@ def spread(
     function: Callable[..., Any],
     in_axes: Axes,
     out_axes: int | Axes | None = 0,
+    donated: tuple[int, ...] = (),
 ) -> Callable[..., Any]:
     """`function`, compiled, with each device taking its share of a batch through `jax.shard_map`.
 
     The axes say where the batch is in each argument and result, as for `jax.vmap`; None means whole
     on every device. A batch that does not divide is padded with its last item, and the results are
     cut back. Keyword arguments are static. The same `function` object compiles once for each shape.
-    With no mesh, this is `function` itself.
+    `donated` is jit's `donate_argnums`. With no mesh, this is `function` itself.
     """
     if mesh is None:
         return function
@@ -113,14 +132,21 @@ def spread(
         )
         size = count + -count % mesh.size
         placed = [split(mesh, padded(tree, size, axis), axis) for tree, axis in pairs]
-        return _mapped(mesh, function, in_axes, out_axes, count, tuple(static.items()))(*placed)
+        options = in_axes, out_axes, donated, count, tuple(static.items())
+        return _mapped(mesh, function, *options)(*placed)
 
     return call
 
 
 @functools.lru_cache(maxsize=128)
 def _mapped(
-    mesh: Mesh, function: Callable, in_axes: Axes, out_axes: Any, count: int, static: tuple
+    mesh: Mesh,
+    function: Callable,
+    in_axes: Axes,
+    out_axes: Any,
+    donated: tuple[int, ...],
+    count: int,
+    static: tuple,
 ) -> Callable[..., Any]:
     is_several = isinstance(out_axes, tuple)
     mapped = jax.shard_map(
@@ -140,7 +166,7 @@ def _mapped(
         results = mapped(*arguments)
         return tuple(map(cut, results, out_axes)) if is_several else cut(results, out_axes)
 
-    return jax.jit(run)
+    return jax.jit(run, donate_argnums=donated)
 
 
 def padded(tree: Any, size: int, axis: int | None = 0) -> Any:

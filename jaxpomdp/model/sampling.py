@@ -1,5 +1,6 @@
 """Sampling a model's steps, in time logarithmic in the length of a row."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -14,17 +15,22 @@ from jaxpomdp.model.tables import SparseMoves, Tables
 
 
 def _search(
-    cumulative: Array, uniforms: jax.Array, low: Array, width: Array | int, widest: Array | int
+    cumulative: Array, uniforms: jax.Array, low: Array, width: Array | int, halvings: int
 ) -> jax.Array:
     """For each uniform from [0, 1), the first entry from `low` on whose cumulative exceeds it."""
 
     def halve(done: jax.Array, found: jax.Array) -> jax.Array:
-        stride = (1 << (halvings - 1 - done)).astype(jnp.int32)
+        stride = jnp.int32(1) << jnp.int32(halvings - 1 - done)
         return found + stride * (cumulative[jnp.minimum(found + stride - 1, last)] <= uniforms)
 
     low = jnp.broadcast_to(low, uniforms.shape).astype(jnp.int32)
-    last, halvings = low + width - 1, 32 - jax.lax.clz(jnp.asarray(widest - 1, jnp.int32))
-    return jax.lax.fori_loop(0, halvings, halve, low)
+    last = low + width - 1
+    # Written out, the search is one kernel on an accelerator, in place of one for each halving.
+    return jax.lax.fori_loop(0, halvings, halve, low, unroll=jax.default_backend() != "cpu")
+
+
+def _halvings(widest: int | np.integer) -> int:
+    return (int(widest) - 1).bit_length()
 
 
 class DenseSampler(NamedTuple):
@@ -37,17 +43,19 @@ class DenseSampler(NamedTuple):
     def draw(self, uniforms: jax.Array, actions: Array | int, states: Array | int) -> jax.Array:
         _, size, width = self.cumulative.shape
         low = jnp.asarray((actions * size + states) * width)
-        return _search(self.cumulative.ravel(), uniforms, low, width, width) - low
+        return _search(self.cumulative.ravel(), uniforms, low, width, _halvings(width)) - low
 
 
-class SparseSampler(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SparseSampler:
     """The distributions of one table, end to end."""
 
     cumulative: Array  # [N] within each row, and ending at exactly 1
     outcome: Array  # [N]
     first: Array  # [A, S] where each row begins
     width: Array  # [A, S]
-    widest: Array  # []
+    halvings: int = dataclasses.field(metadata={"static": True})  # that the widest row needs
 
     @classmethod
     def of(cls, rows: PaddedRows) -> "SparseSampler":
@@ -58,7 +66,7 @@ class SparseSampler(NamedTuple):
             xp.concatenate([bucket.columns.ravel() for bucket in rows.buckets]),
             xp.asarray(np.cumsum(widths) - widths, dtype=np.int32)[rows.position],
             xp.asarray(widths, dtype=np.int32)[rows.position],
-            widths.max(),
+            _halvings(widths.max()),
         )
 
     @classmethod
@@ -74,11 +82,11 @@ class SparseSampler(NamedTuple):
             cumulative[matrix.indptr[chunk.start] : matrix.indptr[chunk.stop]] = sums
         bounds, size = matrix.indptr.astype(np.int32, copy=False), matrix.shape[1]
         first, width = bounds[:-1].reshape(-1, size), np.diff(bounds).reshape(-1, size)
-        return cls(cumulative, matrix.indices, first, width, width.max())
+        return cls(cumulative, matrix.indices, first, width, _halvings(width.max()))
 
     def draw(self, uniforms: jax.Array, actions: Array | int, states: Array | int) -> jax.Array:
         row = self.first[actions, states], self.width[actions, states]
-        return jnp.asarray(self.outcome[_search(self.cumulative, uniforms, *row, self.widest)])
+        return jnp.asarray(self.outcome[_search(self.cumulative, uniforms, *row, self.halvings)])
 
 
 def _cumulative(weights: Array) -> Array:
@@ -124,7 +132,7 @@ class Sampler(NamedTuple):
         return self.starts.draw(uniforms, 0, 0)
 
     def step(
-        self, uniforms: jax.Array, states: jax.Array, actions: jax.Array
+        self, uniforms: jax.Array | list, states: jax.Array, actions: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Next states and observations, from [2, B] uniforms and [B] states and actions."""
         reached = self.moves.draw(uniforms[0], actions, states)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxpomdp.errors import require_extra
 from jaxpomdp.online.agents import ParticleAgent
 from jaxpomdp.online.generating import Generative, generative
 from jaxpomdp.online.particles import Particles
@@ -13,10 +14,7 @@ __all__ = ["POMCP", "Decision", "Generative", "ParticleAgent", "Particles", "gen
 
 def gym_env(model: Any) -> Any:
     """A Gymnasium environment for a tabular or generative model."""
-    try:
-        import gymnasium  # noqa: F401
-    except ImportError:
-        raise ImportError("gym_env needs Gymnasium: pip install 'jaxpomdp[gym]'") from None
+    require_extra("gym", "gym_env")
     from jaxpomdp.online.environments import environment
 
     return environment(model)

@@ -20,9 +20,10 @@ from jaxpomdp.model import Model
 from jaxpomdp.online.generating import generative
 from jaxpomdp.online.leaves import leaf_table
 from jaxpomdp.online.particles import picker
-from jaxpomdp.online.randomness import BELOW_ONE, stream, uniform
+from jaxpomdp.online.randomness import BELOW_ONE, stream
 from jaxpomdp.online.searcher import Problem
 from jaxpomdp.online.tabular import Parts
+from jaxpomdp.simulation.dice import uniform
 
 _EXACT_UP_TO_STATES = 128
 _MEMBERS = 256

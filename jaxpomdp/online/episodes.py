@@ -1,5 +1,6 @@
 """Simulating a planner: batches of episodes in lock step, and on a CPU a thread for each core."""
 
+import dataclasses
 import functools
 import os
 import threading
@@ -8,7 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
+from jaxpomdp.backups import on_cpu
+from jaxpomdp.devices import Devices, mesh_of, own_mesh, replicated
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Model
 from jaxpomdp.online.generating import Generative, require_any_model
@@ -16,10 +20,13 @@ from jaxpomdp.online.searcher import Problem, Searcher, in_threads
 from jaxpomdp.online.settings import Settings
 from jaxpomdp.online.worlds import GenerativeWorlds, TabularWorlds, resets
 from jaxpomdp.simulation import Simulation, Trajectories
+from jaxpomdp.simulation.batching import run_episodes
+from jaxpomdp.simulation.dice import Dice
+from jaxpomdp.simulation.outcomes import Outcomes, discount_of
 from jaxpomdp.simulation.runs import (
     MAX_EPISODES,
+    entropy_of,
     episode_steps,
-    generator,
     require_recordable,
     require_same_axes,
     stopping_states,
@@ -36,52 +43,68 @@ def simulate(
     stop_at: Any,
     true_model: Any,
     records: bool,
+    devices: Devices,
 ) -> Simulation:
     true = model if true_model is None else true_model
     require_any_model(model)
-    rng, episodes = generator(key), require_count("episodes", episodes, most=MAX_EPISODES)
-    batch = settings.lock_step(model.num_actions, episodes)
+    entropy, episodes = entropy_of(key), require_count("episodes", episodes, most=MAX_EPISODES)
+    everywhere = mesh_of(devices)
+    mesh = own_mesh(everywhere)
     stop_at = list(stop_at) if isinstance(stop_at, Set) else stop_at
     if isinstance(model, Model):
-        begin, numbers = _tabular(model, true, batch, stop_at), model.num_states
+        begin, numbers, copies = _tabular(model, true, stop_at), model.num_states, 2
     else:
-        begin = _generative(model, true, (batch, settings.particles), stop_at)
+        begin, copies = _generative(model, true, settings, mesh, stop_at), settings.particles
         state = jax.eval_shape(resets, true, np.zeros(1, np.uint32))[0]
         numbers = sum(leaf.size for leaf in jax.tree.leaves(state))
     steps = episode_steps(true, steps)
     if records:
         require_recordable(episodes, steps, numbers)
-    problem, given_up, entropy = prepare(), threading.Event(), int(rng.integers(1 << 63))
+    if episodes > 1 and settings.batch != 1:  # or a device with one episode would search otherwise
+        settings = dataclasses.replace(settings, width=settings.width or 1)
+    problem, given_up = _placed(mesh, prepare()), threading.Event()
 
-    def run(number: int) -> tuple:
+    def run(dice: Dice, count: int) -> Outcomes:
         # The world has its own stream, so that planners can be compared on the same episodes.
-        for_world, for_search = np.random.default_rng([entropy, number]).spawn(2)
-        searcher = Searcher(problem, settings, for_search, batch)
-        return _run(begin(for_world), searcher, model.horizon, true, steps, records, given_up)
+        for_world, for_search = dice.spawn(2)
+        searcher = Searcher(problem, settings, for_search, count, mesh)
+        worlds = begin(for_world, count)
+        return _run(worlds, searcher, model.horizon, true, steps, records, given_up)
 
-    count = -(-episodes // batch)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = (cores or 1) // settings.trees if jax.default_backend() == "cpu" else 1
+    workers = (cores or 1) // settings.trees if on_cpu() and mesh is None else 1
+
+    def mapping(function: Callable, batches: list) -> Any:
+        count = min(workers, len(batches))
+        return in_threads(function, batches, count) if count > 1 else map(function, batches)
+
+    most = settings.lock_step(model.num_actions, 4 * copies * (numbers + 1), mesh)
     try:
-        parts = in_threads(run, range(count), max(1, min(workers, count)))
+        return Simulation.of(run_episodes(run, entropy, episodes, everywhere, most, mapping), steps)
     finally:
         given_up.set()
-    return Simulation.of(parts, episodes, steps)
 
 
-def _tabular(model: Model, true: Model, batch: int, stop_at: Any) -> Callable:
+def _placed(mesh: Mesh | None, tree: Any) -> Any:
+    """Once, or every step would copy the tables to the devices again."""
+    return tree if mesh is None else replicated(mesh, tree)
+
+
+def _tabular(model: Model, true: Model, stop_at: Any) -> Callable:
     require_same_axes(model, true)
     true.require_one_stage()
-    stops = stopping_states(model, true, stop_at)
-    return functools.partial(TabularWorlds, model, true, count=batch, stops=stops)
+    return functools.partial(TabularWorlds, model, true, stopping_states(model, true, stop_at))
 
 
-def _generative(model: Generative, true: Any, shape: tuple[int, int], stop_at: Any) -> Callable:
+def _generative(
+    model: Generative, true: Any, settings: Settings, mesh: Mesh | None, stop_at: Any
+) -> Callable:
     if not isinstance(true, Generative) or true.num_actions != model.num_actions:
         raise InputError("true_model must be generative, like model, with as many actions.")
     if np.size(stop_at):
         raise InputError("stop_at needs a tabular model; let step end the episode.")
-    return functools.partial(GenerativeWorlds, model, true, shape=shape)
+    models = _placed(mesh, (model, true))
+    return functools.partial(GenerativeWorlds, *models, settings.particles, mesh)
 
 
 def _run(
@@ -92,10 +115,9 @@ def _run(
     steps: int,
     records: bool,
     given_up: threading.Event,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, Trajectories | None]:
-    """The [B] returns, lengths and surprises of one batch, and its trajectories."""
-    count, rows = len(worlds.ended), []
-    discount = 1.0 if true.discount is None else float(true.discount)
+) -> Outcomes:
+    """One batch. Each step is a whole search, so unlike a policy's steps they go by the host."""
+    count, rows, discount = len(worlds.ended), [], discount_of(true)
     returns, (lengths, surprises) = np.zeros(count), np.zeros((2, count), np.int32)
     for time in range(steps):
         is_live = ~worlds.ended
@@ -110,14 +132,6 @@ def _run(
         lengths += is_live
         surprises += step.surprises & is_live
         if records:
-            rows.append(Trajectories(*before, actions, step.observations, step.rewards))
-    if steps == true.horizon:
-        returns += np.where(lengths == steps, discount**steps * worlds.final_rewards(), 0)
-
-    def joined(*by_step: Any) -> np.ndarray:
-        column = np.zeros((count, steps, *by_step[0].shape[1:]), by_step[0].dtype)
-        column[:, : len(by_step)] = np.stack(by_step, axis=1)
-        column[np.arange(steps) >= lengths[:, None]] = -(column.dtype.kind == "i")
-        return column
-
-    return returns, lengths, surprises, jax.tree.map(joined, *rows) if records else None
+            row = Trajectories(*before, actions, step.observations, step.rewards)
+            rows.append(jax.tree.map(lambda column: np.asarray(column)[None], row))
+    return Outcomes.of(true, steps, returns, worlds.final_rewards(), lengths, surprises, rows)

@@ -2,7 +2,7 @@
 
 XLA's CPU runtime dispatches each operation by itself, which takes longer than a step of a search
 does. It compiles tiny loops whole, and marks them with an attribute; here that mark is put on a
-larger one. Other devices and versions may ignore it, and only lose speed.
+larger one. Other versions may ignore it, and only lose speed. Other devices get no mark.
 """
 
 import math
@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
+
+from jaxpomdp.backups import on_cpu
 
 # What XLA hands to its runtime or to a library cannot be part of such a function. Listing what can
 # is the safe way round.
@@ -43,7 +45,7 @@ def as_one_kernel(function: Callable[..., Any], carried: Any, *others: Any) -> A
     called, arguments = jax.jit(function), (carried, *others)
     equations = _equations(called.trace(*arguments).jaxpr.jaxpr)
     is_plain = all(map(_is_small, equations)) and all(map(jnp.size, jax.tree.leaves(others)))
-    if jax.default_backend() != "cpu" or not is_plain:
+    if not (on_cpu() and is_plain):
         return called(*arguments)
 
     @jax.jit
@@ -66,7 +68,7 @@ def apart(function: Callable[[], Any]) -> Any:
     large arrays and neither waits for the other. A call counts as one, so a few such operations
     go in a call, and the calls are put in a row.
     """
-    return set_xla_metadata(jax.jit(function)(), inlineable="false")
+    return set_xla_metadata(jax.jit(function)(), inlineable="false") if on_cpu() else function()
 
 
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -7,15 +7,16 @@ import numpy as np
 
 from jaxpomdp import baselines
 from jaxpomdp.arrays import grouped
-from jaxpomdp.belief import Sighting, given_observed
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import Layout
 from jaxpomdp.model.exact import draw
 from jaxpomdp.model.limits import check_entries
+from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.policy.steps import Steps
 from jaxpomdp.policy.vectors import AlphaVectors
+from jaxpomdp.simulation.outcomes import first_beliefs
 from jaxpomdp.solvers.anytime import solve
 
 _ROUNDS = 4  # of the solver: a count, so that a key repeats
@@ -61,11 +62,10 @@ def _qmdp_by_step(model: Model, horizon: int) -> np.ndarray:
     return table
 
 
-def _by_block(policy: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _by_block(policy: AlphaVectors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """[K, W] vectors, their [K] blocks, and the [X, W] states of each block."""
-    if hasattr(policy, "stored"):
-        stored = policy.stored
-        return np.asarray(stored.narrow), np.asarray(stored.blocks), np.asarray(stored.states)
+    if isinstance(policy, PolicyGraph):
+        return np.asarray(policy.narrow), policy.homes, policy.layout.states
     count, states = policy.shape
     return np.asarray(policy.vectors), np.zeros(count, np.intp), Layout.whole(states).states
 
@@ -86,9 +86,7 @@ def _uses(model: Model, layers: Sequence[AlphaVectors]) -> list[np.ndarray]:
     exact, rng = model.exact, np.random.default_rng(0)
     count = int(np.clip(_SURVEY_ENTRIES // model.num_states, 4, _SURVEY_EPISODES))
     states = rng.choice(model.num_states, count, p=exact.start)
-    beliefs = np.tile(exact.start, (count, 1))
-    if exact.observed is not None:
-        beliefs = given_observed(beliefs, Sighting(exact.observed, exact.observed[states]))
+    beliefs = first_beliefs(model, states)
     uses = [np.zeros(len(layer.actions)) for layer in layers]
     for layer in [0] * _SURVEY_STEPS if len(layers) == 1 else range(len(layers) - 1, 0, -1):
         nodes = np.asarray(layers[layer].best(beliefs)[1])

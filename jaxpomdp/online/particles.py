@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
+from jaxpomdp.devices import fetch, spread
 from jaxpomdp.errors import InputError
 from jaxpomdp.model.sampling import DenseSampler
 from jaxpomdp.online.generating import Generative
-from jaxpomdp.online.randomness import BELOW_ONE, derive, new_seeds, stream, uniform
+from jaxpomdp.online.randomness import BELOW_ONE, Source, new_seeds, stream
+from jaxpomdp.simulation.dice import derive, uniform
 
 _ROUNDS = 16  # of proposals, while few fit
 _DESPERATE_ROUNDS = 256  # while none does
@@ -65,7 +68,7 @@ def _keys(model: Generative, seed: jax.Array, count: int) -> jax.Array:
     return jax.vmap(model.key)(stream(seed, (count,)))
 
 
-@jax.jit(static_argnums=2)
+@jax.jit(static_argnames="count")
 def _starts(model: Generative, seeds: jax.Array, count: int) -> Particles:
     states = jax.vmap(lambda seed: jax.vmap(model.reset)(_keys(model, seed, count)))(seeds)
     return Particles(states, jnp.full((len(seeds), count), 1 / count, jnp.float32))
@@ -82,7 +85,7 @@ def _update(
     belief: Particles,
     event: Event,
     ended_weight: float,
-    patience: int,
+    patience: jax.Array,  # rounds, while nothing fits
 ) -> tuple[Particles, jax.Array, jax.Array]:
     """The posterior, the evidence, and whether nothing fitted, so that the prediction stands.
 
@@ -131,7 +134,8 @@ def _resampled(seed: jax.Array, belief: Particles) -> Particles:
     return Particles(states, jnp.where(is_due, 1 / count, belief.weights))
 
 
-_updates = jax.jit(jax.vmap(_update, (None, 0, 0, 0, None, None)))
+_UPDATE_AXES = None, 0, 0, 0, None, 0
+_updates = jax.jit(jax.vmap(_update, _UPDATE_AXES))
 
 
 @jax.jit
@@ -155,44 +159,49 @@ class ParticleFilter:
     def __init__(
         self,
         model: Generative,
-        rng: np.random.Generator,
+        rng: Source,
         shape: tuple[int, int],  # (B, N)
         origin: Particles | None = None,  # in place of the model's start
+        mesh: Mesh | None = None,
     ) -> None:
         self._model, self._rng, self._shape, self._origin = model, rng, shape, origin
+        self._mesh = mesh
         self._history: list[Event] = []
-        self.beliefs = self._start()
+        self.beliefs = self._start(rng)
 
-    def _start(self) -> Particles:
-        return self._origin or _starts(self._model, self._seeds(), self._shape[1])
-
-    def _seeds(self) -> np.ndarray:
-        return new_seeds(self._rng, self._shape[0])
+    def _start(self, rng: Source) -> Particles:
+        starts, (batch, count) = spread(self._mesh, _starts, (None, 0)), self._shape
+        return self._origin or starts(self._model, new_seeds(rng, batch), count=count)
 
     def legal(self) -> np.ndarray:
         """[B, A] the actions that are legal in every state that has weight."""
         if self._model.legal is None:
             return np.ones((self._shape[0], self._model.num_actions), bool)
-        return np.asarray(_legal(self._model, self.beliefs))
+        return np.asarray(spread(self._mesh, _legal, (None, 0))(self._model, self.beliefs))
 
     def after(self, event: Event, is_live: np.ndarray, may_end: bool) -> Update:
         """With `may_end`, particles whose episode ends are kept if nothing else fits."""
-        model, ended_weight = self._model, 1e-12 if may_end else 0.0
-        patience = _DESPERATE_ROUNDS if is_live.all() else _ROUNDS
-        beliefs, *report = _updates(
-            model, self._seeds(), self.beliefs, event, ended_weight, patience
-        )
-        evidence, is_lost = np.asarray(report[0]), np.asarray(report[1]) & is_live
+        updates, ended_weight = spread(self._mesh, _updates, _UPDATE_AXES), 1e-12 * may_end
+
+        def updated(rng: Source, beliefs: Particles, event: Event, patience: np.ndarray) -> tuple:
+            seeds = new_seeds(rng, len(is_live))
+            beliefs, *report = updates(self._model, seeds, beliefs, event, ended_weight, patience)
+            return beliefs, *fetch(report)
+
+        # Each step and each replay has its own stream, so one episode's trouble changes no other.
+        rng = self._rng.spawn(1)[0]
+        patience = np.where(is_live, _DESPERATE_ROUNDS, 1)
+        beliefs, evidence, is_lost = updated(rng, self.beliefs, event, patience)
+        is_lost = is_lost & is_live
         if not np.isfinite(evidence[is_live]).all() or (evidence[is_live] < 0).any():
             raise InputError("likelihood must return a finite number, 0 or more.")
         steps = [*self._history, event] if is_lost.any() else []
         for _ in range(max(_LEAST_REPLAYS, _REPLAYED_STEPS // len(steps)) if steps else 0):
-            fresh, fits = self._start(), is_lost
+            replay = rng.spawn(1)[0]
+            fresh, fits = self._start(replay), is_lost
             for step in steps:
-                fresh, _, failed = _updates(
-                    model, self._seeds(), fresh, step, ended_weight, _ROUNDS
-                )
-                if not (fits := fits & ~np.asarray(failed)).any():
+                fresh, _, failed = updated(replay, fresh, step, np.where(fits, _ROUNDS, 1))
+                if not (fits := fits & ~failed).any():
                     break
             else:
                 beliefs, is_lost = chosen(fits, fresh, beliefs), is_lost & ~fits

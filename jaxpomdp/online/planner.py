@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpomdp.devices import Devices
 from jaxpomdp.errors import require_count, require_type
 from jaxpomdp.model import Model
 from jaxpomdp.online import episodes as simulating
@@ -20,7 +21,7 @@ from jaxpomdp.online.settings import Settings
 from jaxpomdp.policy.agent import Agent
 from jaxpomdp.policy.drivers import Planner
 from jaxpomdp.simulation import Simulation
-from jaxpomdp.simulation.runs import generator
+from jaxpomdp.simulation.runs import entropy_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,14 +43,13 @@ class POMCP(Settings, Planner):
         reuse: keep the subtree of what happened for the next step.
         width: simulations in flight in one tree. By default 1 on a CPU.
         trees: for one decision, each in its own thread; their roots are pooled.
-        batch: episodes that `simulate` searches in lock step. By default 1 on a CPU, where
-            each core takes its own episodes, and thousands elsewhere.
+        batch: episodes that `simulate` searches in lock step on each device. By default 1 on a
+            CPU, where each core takes its own episodes, and elsewhere what its memory holds.
     """
 
     def plan(self, key: jax.Array | int, model: Model | Generative, belief: Any = None) -> Decision:
         """One search, from a belief or from the model's start."""
-        seed = int(generator(key).integers(1 << 63))
-        agent: Any = Agent(model, self, belief, seed=seed)  # type: ignore[arg-type]
+        agent: Any = Agent(model, self, belief, seed=entropy_of(key))  # type: ignore[arg-type]
         agent.act()
         return agent.driver.decision if isinstance(model, Model) else agent.decision
 
@@ -77,11 +77,12 @@ class POMCP(Settings, Planner):
         stop_at: Any = (),
         true_model: Model | Generative | None = None,
         trajectories: bool = False,
+        devices: Devices = None,
     ) -> Simulation:
         """For `jaxpomdp.simulate`."""
         prepare = functools.partial(self._problem, model)
         return simulating.simulate(
-            key, model, self, prepare, episodes, steps, stop_at, true_model, trajectories
+            key, model, self, prepare, episodes, steps, stop_at, true_model, trajectories, devices
         )
 
     def _problem(self, model: Model | Generative) -> Problem:

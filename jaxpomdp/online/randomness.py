@@ -1,36 +1,26 @@
 """Random keys that cost a few instructions. JAX's default hash would be most of a simulation."""
 
 import math
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
+from jaxpomdp.simulation.dice import Dice, derive
+
+Source: TypeAlias = np.random.Generator | Dice  # for one agent, or for a batch of episodes
 BELOW_ONE = 1 - 2.0**-24  # the largest such float32
-_STRIDE = np.uint32(0x9E3779B9)  # 2^32 over the golden ratio
 _DRAWS, _FOLDS = np.uint32(0x5BD1E995), np.uint32(0x27D4EB2F)  # keep uses of one key apart
-
-
-def derive(seed: jax.Array, index: jax.Array | np.ndarray | int) -> jax.Array:
-    """The uint32 seed number `index` of the stream that `seed` starts, by MurmurHash3's mixer."""
-    word = seed + (jnp.asarray(index).astype(jnp.uint32) + 1) * _STRIDE
-    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
-    return word ^ (word >> 16)
 
 
 def stream(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return derive(seed, jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape))
 
 
-def uniform(words: jax.Array) -> jax.Array:
-    """In [0, 1), from words that are already random."""
-    return (words >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
-
-
-def new_seeds(rng: np.random.Generator, count: int) -> np.ndarray:
-    return rng.integers(1 << 32, size=count, dtype=np.uint32)
+def new_seeds(rng: Source, count: int) -> np.ndarray:
+    return (rng.random(count) * 2**32).astype(np.uint32)
 
 
 def _bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:

@@ -4,6 +4,7 @@ A wave is one simulation, or several in flight: each walks down the same tree, t
 leaves, and back up level by level.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,8 +14,9 @@ import jax.numpy as jnp
 
 from jaxpomdp.online import fusing
 from jaxpomdp.online.generating import Generative
-from jaxpomdp.online.randomness import derive, stream, uniform
+from jaxpomdp.online.randomness import stream
 from jaxpomdp.online.tree import LEVELS, Slot, Tree, find, with_leaves
+from jaxpomdp.simulation.dice import derive, uniform
 
 _FIRST = 1e30  # a score above any value
 _LARGEST = 2**31 - 1
@@ -26,6 +28,7 @@ class Style(NamedTuple):
     width: int
     backs_up_best: bool
     axes: tuple[str, ...] = ()  # the named axes of enclosing vmaps
+    pools_lanes: bool = False  # a GPU is slow, and not repeatable, where lanes add to one place
 
     @property
     def is_scalar(self) -> bool:
@@ -250,13 +253,13 @@ def _back_up(
         cells, passed = (nodes, met.actions), met.rewards + discount * below
 
         def counted() -> dict[str, jax.Array]:
-            visits = style.apart(lambda: tree.visits.at[cells].add(1, mode="drop"))
+            visits = style.apart(lambda: _added(tree.visits, cells, 1, style))
             values = style.apart(
-                lambda: tree.values.at[cells].add(
-                    (passed - tree.values[cells]) / visits[cells], mode="drop"
+                lambda: _added(
+                    tree.values, cells, (passed - tree.values[cells]) / visits[cells], style
                 )
             )
-            totals = tree.totals.at[nodes].add(1, mode="drop")
+            totals = _added(tree.totals, (nodes,), 1, style)
             return {"visits": visits, "values": values, "totals": totals}
 
         tree = tree._replace(**style.apart(counted))
@@ -273,6 +276,18 @@ def _back_up(
     # The root's parent is 0. Reading it makes this loop wait for the new leaves; see `apart`.
     start = _most(lengths + tree.parents[0], style), tree, guesses
     return jax.lax.while_loop(lambda carry: carry[0] > 0, step, start)[1]
+
+
+def _added(column: jax.Array, places: tuple, amounts: Any, style: Style) -> jax.Array:
+    """Each lane's amount, added at its place. A place past the end takes none."""
+    if style.pools_lanes:  # the first lane at each place brings the sum
+        lanes = jnp.arange(style.width, dtype=jnp.int32)
+        meets = functools.reduce(jnp.logical_and, (axis[:, None] == axis for axis in places))
+        amounts = jnp.where(meets, amounts, 0).sum(axis=1, dtype=column.dtype)
+        is_first = ~(meets & (lanes < lanes[:, None])).any(axis=1) & (places[0] < len(column))
+        places = jnp.where(is_first, places[0], len(column) + lanes), *places[1:]
+    are_apart = style.pools_lanes or style.width == 1
+    return column.at[places].add(amounts, mode="drop", unique_indices=are_apart)
 
 
 def _worths(

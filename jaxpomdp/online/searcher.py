@@ -10,13 +10,15 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.tree_util import Partial
 
+from jaxpomdp.devices import device_count, spread
 from jaxpomdp.errors import InputError
 from jaxpomdp.online import search, tree
 from jaxpomdp.online.fusing import as_one_kernel
 from jaxpomdp.online.generating import MAX_STEPS, Generative
-from jaxpomdp.online.randomness import new_seeds
+from jaxpomdp.online.randomness import Source, new_seeds
 from jaxpomdp.online.search import Style, Tuning
 from jaxpomdp.online.settings import Settings
 from jaxpomdp.online.tree import Tree
@@ -69,7 +71,7 @@ def in_threads(function: Callable[[Any], Result], items: Iterable, workers: int)
 @jax.jit(static_argnames="style", donate_argnames="trees")
 def _search(
     problem: Problem,
-    trees: Tree,  # with no batch axis for a batch of one
+    trees: Tree,  # with no batch axis for a batch of one, unless it is a device's share
     beliefs: Any,  # [B, ...]
     seeds: jax.Array,  # [B]
     waves: Any,
@@ -90,8 +92,14 @@ def _search(
 
     if style.axes:
         return jax.vmap(one, axis_name=style.axes[0])(trees, beliefs, seeds)
-    trees, root = one(trees, *jax.tree.map(lambda leaf: leaf[0], (beliefs, seeds)))
-    return trees, root[None]
+    only = functools.partial(jax.tree.map, lambda leaf: leaf[0])
+    grown, root = one(only(trees) if trees.size.ndim else trees, *only((beliefs, seeds)))
+    return jax.tree.map(lambda new, old: new.reshape(old.shape), grown, trees), root[None]
+
+
+def _seedlings(legal: np.ndarray, nodes: int) -> Tree:
+    """An empty tree for each row of [B, A]."""
+    return tree.empty(legal.shape[:1], nodes, legal.shape[1])
 
 
 @jax.jit
@@ -102,14 +110,20 @@ def _subtrees(trees: Tree, actions: jax.Array, observations: jax.Array) -> Tree:
 
 
 class Searcher:
-    """Holds the trees of [B] episodes from step to step."""
+    """Holds the trees of [B] episodes from step to step, shared among this process's devices."""
 
     def __init__(
-        self, problem: Problem, settings: Settings, rng: np.random.Generator, batch: int = 1
+        self,
+        problem: Problem,
+        settings: Settings,
+        rng: Source,
+        batch: int = 1,
+        mesh: Mesh | None = None,
     ) -> None:
         self._problem, self._settings, self._rng, self._batch = problem, settings, rng, batch
-        self._style = settings.style(problem.model, batch)
+        self._style, self._mesh = settings.style(problem.model, batch // device_count(mesh)), mesh
         self._capacity = settings.capacity(problem.model.num_actions, batch)
+        self._search = spread(mesh, _search, (None, 0, 0, 0, None, None), donated=(1,))
         self._pace: float | None = None  # waves a second, once the search has been compiled
         self.forget()
 
@@ -119,14 +133,19 @@ class Searcher:
     def advance(self, actions: np.ndarray, observations: np.ndarray) -> None:
         """Keep what lies below [B] actions and observations."""
         edges = np.asarray(actions, np.int32), np.asarray(observations, np.int32)
-        self._trees = [_subtrees(grown, *edges) for grown in self._trees if self._settings.reuse]
+        below = spread(self._mesh, _subtrees, (0, 0, 0))
+        self._trees = [below(grown, *edges) for grown in self._trees if self._settings.reuse]
+
+    def _empty(self, legal: np.ndarray) -> Tree:
+        if self._mesh is None and self._batch == 1:
+            return tree.empty((), self._capacity, legal.shape[1])
+        return spread(self._mesh, _seedlings, (0,))(legal, nodes=self._capacity)
 
     def decide(self, beliefs: Any, legal: np.ndarray, steps_left: int | None) -> Decision:
         """Search from [B] beliefs, and choose among [B, A] legal actions."""
         settings, model = self._settings, self._problem.model
-        shape = (self._batch,) if self._batch > 1 else (), self._capacity, model.num_actions
         # A search uses up its trees, so one that is interrupted must leave none behind.
-        trees, self._trees = self._trees or [tree.empty(*shape) for _ in range(settings.trees)], []
+        trees, self._trees = self._trees or [self._empty(legal) for _ in range(settings.trees)], []
         tuning = settings.tuning(model, self._style, steps_left)
         jobs = zip(trees, self._rng.spawn(len(trees)) if trees[1:] else [self._rng], strict=True)
         grown = in_threads(
@@ -137,9 +156,9 @@ class Searcher:
         if not np.isfinite(roots).all():
             raise InputError("a simulated return is not finite; check the rewards and the value.")
         counts, means = np.split(roots[..., :-2], 2, axis=-1)
-        visits, spread = counts.sum(axis=0), np.sqrt(roots[..., -2:-1].mean(axis=0))
+        visits, deviation = counts.sum(axis=0), np.sqrt(roots[..., -2:-1].mean(axis=0))
         values = (counts * means).sum(axis=0) / np.maximum(visits, 1)
-        cautious = values - _CAUTION * spread / np.sqrt(np.maximum(visits, 1))
+        cautious = values - _CAUTION * deviation / np.sqrt(np.maximum(visits, 1))
         scores = np.where(legal, np.where(visits > 0, cautious, -1e300), -np.inf)
         return Decision(
             scores.argmax(axis=1).astype(np.int32),
@@ -150,13 +169,14 @@ class Searcher:
         )
 
     def _grow(
-        self, grown: Tree, rng: np.random.Generator, beliefs: Any, tuning: Tuning
+        self, grown: Tree, rng: Source, beliefs: Any, tuning: Tuning
     ) -> tuple[Tree, np.ndarray, int]:
         """The tree after one budget, its root, and the waves that were run."""
 
         def run(grown: Tree, waves: int) -> tuple[Tree, np.ndarray]:
             seeds = new_seeds(rng, self._batch)
-            grown, root = _search(self._problem, grown, beliefs, seeds, waves, tuning, self._style)
+            arguments = self._problem, grown, beliefs, seeds, waves, tuning
+            grown, root = self._search(*arguments, style=self._style)
             return grown, np.asarray(root)
 
         most = -(-(self._settings.budget() or MAX_STEPS) // self._style.width)

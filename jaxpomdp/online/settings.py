@@ -4,8 +4,10 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
+from jax.sharding import Mesh
 
+from jaxpomdp.backups import on_cpu
+from jaxpomdp.devices import device_count, free_bytes
 from jaxpomdp.errors import InputError, require_amount, require_count
 from jaxpomdp.model import Names
 from jaxpomdp.model.limits import machine_memory
@@ -14,6 +16,7 @@ from jaxpomdp.online.search import Style, Tuning
 from jaxpomdp.online.tree import node_bytes
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.policy.vectors import AlphaVectors
+from jaxpomdp.simulation.batching import fitting_in
 
 LEAVES = "auto", "qmdp", "rollouts"
 _BACKUPS = "auto", "best", "mean"
@@ -22,7 +25,7 @@ _TAIL = 0.01  # the share of the discounted weight that the default depth leaves
 _UNDISCOUNTED_DEPTH = 100
 _TREE_BYTES = 1 << 28  # by default, at most
 _NODES_A_SECOND = 1_000_000
-_WIDTH, _BATCH = 64, 4096  # off the CPU
+_WIDTH, _BATCH = 64, 1 << 14  # off the CPU
 _LIMITS = {
     "simulations": MAX_STEPS,
     "depth": MAX_STEPS,
@@ -74,13 +77,14 @@ class Settings:
         return -(-(self.simulations or _SIMULATIONS) // self.trees)
 
     def style(self, model: Generative, batch: int) -> Style:
-        is_wide = batch == 1 and jax.default_backend() != "cpu"
+        """For `batch` trees on each device."""
+        is_wide = batch == 1 and not on_cpu()
         width = self.width or (
             min(_WIDTH, 1 + (self.budget() or MAX_STEPS) // 32) if is_wide else 1
         )
         has_steady_leaves = model.value is not None and model.rollout is None
         best = self.backup == "best" or (self.backup == "auto" and has_steady_leaves)
-        return Style(width, best, ("trees",) if batch > 1 else ())
+        return Style(width, best, ("trees",) if batch > 1 else (), width > 1 and not on_cpu())
 
     def tuning(self, model: Generative, style: Style, steps_left: int | None) -> Tuning:
         left = MAX_STEPS if steps_left is None else max(1, steps_left)
@@ -108,12 +112,13 @@ class Settings:
             )
         return nodes
 
-    def lock_step(self, actions: int, episodes: int) -> int:
-        """How many episodes share one vmapped search."""
-        if self.batch is not None or jax.default_backend() == "cpu":
-            return min(self.batch or 1, episodes)
-        room = 8 * _TREE_BYTES // (self.capacity(actions) * node_bytes(actions) * self.trees)
-        return max(1, min(episodes, _BATCH, room))
+    def lock_step(self, actions: int, belief_bytes: int, mesh: Mesh | None) -> int:
+        """The most episodes that share one vmapped search on each device."""
+        if self.batch is not None or on_cpu():
+            return self.batch or 1
+        free = min(free_bytes(mesh) or 16 * _TREE_BYTES, machine_memory() // device_count(mesh))
+        trees = self.capacity(actions) * node_bytes(actions) * self.trees
+        return fitting_in(free, 3 * trees + 8 * belief_bytes, _BATCH)  # with working copies
 
 
 def _is_named(leaves: object) -> bool:

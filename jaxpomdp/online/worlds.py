@@ -4,13 +4,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from jaxpomdp.belief import Sighting, given_observed
+from jaxpomdp.devices import fetch, spread
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model
 from jaxpomdp.online.generating import Generative, Outcome
 from jaxpomdp.online.particles import Event, ParticleFilter
 from jaxpomdp.online.randomness import new_seeds
+from jaxpomdp.simulation.dice import Dice
+from jaxpomdp.simulation.outcomes import first_beliefs, first_states, seen_in, terminal_values
 
 
 class Step(NamedTuple):
@@ -38,12 +41,18 @@ class GenerativeWorlds:
     exact_beliefs = None
 
     def __init__(
-        self, model: Generative, true: Generative, rng: np.random.Generator, shape: tuple[int, int]
+        self,
+        model: Generative,
+        true: Generative,
+        particles: int,
+        mesh: Mesh | None,
+        dice: Dice,
+        count: int,
     ) -> None:
-        self._true, self._rng = true, rng
-        self.states, self._legal = resets(true, new_seeds(rng, shape[0]))
+        self._true, self._dice, self._outcomes = true, dice, spread(mesh, outcomes, (None, 0, 0, 0))
+        self.states, self._legal = spread(mesh, resets, (None, 0))(true, new_seeds(dice, count))
         self.ended: Any = ~np.asarray(self._legal).any(axis=1)
-        self._filter = ParticleFilter(model, rng.spawn(1)[0], shape)
+        self._filter = ParticleFilter(model, dice.spawn(1)[0], (count, particles), mesh=mesh)
 
     @property
     def beliefs(self) -> Any:
@@ -56,15 +65,16 @@ class GenerativeWorlds:
         return np.where(both.any(axis=1, keepdims=True), both, true)
 
     def step(self, actions: np.ndarray) -> Step:
-        outcome = outcomes(self._true, new_seeds(self._rng, len(actions)), self.states, actions)
-        self.states, self._legal = outcome.state, outcome.legal
-        seen, self.ended = np.asarray(outcome.observation), self.ended | np.asarray(outcome.ended)
+        seeds = new_seeds(self._dice, len(actions))
+        self.states, *told = self._outcomes(self._true, seeds, self.states, actions)
+        seen, rewards, ended, self._legal = fetch(told)
+        self.ended = self.ended | ended
         surprises = is_live = ~self.ended
         if is_live.any():
             update = self._filter.after(Event(actions, seen, is_live), is_live, may_end=False)
             self._filter.accept(update)
             surprises = is_live & ((update.evidence == 0) | update.is_lost)
-        return Step(seen, seen, np.asarray(outcome.reward, float), surprises)
+        return Step(seen, seen, rewards.astype(float), surprises)
 
     def final_rewards(self) -> np.ndarray | float:
         final = self._true.final_reward
@@ -75,24 +85,16 @@ class TabularWorlds:
     """In float64 on the host."""
 
     def __init__(
-        self, model: Model, true: Model, rng: np.random.Generator, count: int, stops: np.ndarray
+        self, model: Model, true: Model, stops: np.ndarray, dice: Dice, count: int
     ) -> None:
-        self._model, self._true, self._rng, self._stops = model, true, rng, stops
-        self.states = rng.choice(true.num_states, count, p=true.exact.start).astype(np.int32)
-        self.ended = stops[self.states]
-        self.exact_beliefs = self._given_observed(np.tile(model.exact.start, (count, 1)))
-
-    def _given_observed(self, beliefs: np.ndarray) -> np.ndarray:
-        labels = self._model.observed
-        return (
-            beliefs
-            if labels is None
-            else given_observed(beliefs, Sighting(labels, labels[self.states]))
-        )
+        self._model, self._true, self._stops = model, true, stops
+        self._dice: Any = dice
+        self.states = first_states(true, dice)
+        self.ended, self.exact_beliefs = stops[self.states], first_beliefs(model, self.states)
 
     @property
     def beliefs(self) -> np.ndarray:
-        return self.exact_beliefs.astype(np.float32)
+        return self.exact_beliefs.astype(np.float32, order="C")
 
     def legal(self) -> np.ndarray:
         legal = np.ones((len(self.states), self._model.num_actions), bool)
@@ -107,7 +109,7 @@ class TabularWorlds:
     def step(self, actions: np.ndarray) -> Step:
         model, true, count = self._model, self._true, self._model.num_observations
         rewards = true.sign * true.exact.reward[actions, self.states]
-        states, signals = true.exact.sample(self.states, actions, self._rng)
+        states, signals = true.exact.sample(self.states, actions, self._dice)
         self.states, seen = states.astype(np.int32), (signals % count).astype(np.int32)
         signals = seen if model.colours is None else model.colours[states] * count + seen
         edges = seen if model.observed is None else model.observed[states] * count + seen
@@ -115,9 +117,9 @@ class TabularWorlds:
         surprises = evidence == 0
         if model.observed is not None:
             surprises |= model.observed[beliefs.argmax(axis=1)] != model.observed[states]
-        self.exact_beliefs = self._given_observed(beliefs)
+        self.exact_beliefs = seen_in(model, beliefs, states)
         self.ended = self.ended | self._stops[states]
         return Step(seen, edges, rewards, surprises)
 
     def final_rewards(self) -> np.ndarray | float:
-        return self._true.sign * (np.asarray(self._true.final_reward) * ~self._stops)[self.states]
+        return terminal_values(self._true, self._stops, self.states)

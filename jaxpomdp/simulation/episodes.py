@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxpomdp.arrays import NOT_TRACEABLE, Array
+from jaxpomdp.backups import on_cpu
 from jaxpomdp.belief import Sighting, posterior_or_prediction
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Sampler, Tables
+from jaxpomdp.simulation.dice import uniforms_at
 
 
 class Trajectories(NamedTuple):
@@ -39,7 +41,7 @@ class Links(NamedTuple):
     successors: jax.Array  # [K, A or 1, Z'], or the same with [K] probabilities
     offsets: jax.Array | None  # [S] signal = offsets[next state] + observation
 
-    def act(self, nodes: Any, uniforms: jax.Array, allowed: jax.Array | None) -> jax.Array:
+    def act(self, nodes: Any, uniforms: list, allowed: jax.Array | None) -> jax.Array:
         """[E] actions. `allowed` is [E, A]."""
         choices = self.actions[nodes]
         if choices.ndim == 1:
@@ -50,7 +52,7 @@ class Links(NamedTuple):
         return _draw(choices, uniforms[2])
 
     def follow(
-        self, nodes: Any, actions: jax.Array, seen: jax.Array, states: Any, uniforms: jax.Array
+        self, nodes: Any, actions: jax.Array, seen: jax.Array, states: Any, uniforms: list
     ) -> jax.Array:
         signals = seen + (0 if self.offsets is None else self.offsets[states])
         choices = self.successors[nodes, actions if self.successors.shape[1] > 1 else 0, signals]
@@ -113,26 +115,29 @@ def _decide(
     return chosen.astype(jnp.int32), (chosen < 0) | (chosen >= count)
 
 
-@jax.jit(static_argnames="records")
+@jax.jit(static_argnames=("length", "records"))
 def advance(
     world: World,
     assumed: Tables | None,  # where beliefs are tracked
     policy: Any,  # Links, or a jax.tree_util.Partial from a belief and the steps taken to an action
     episodes: Episodes,
-    uniforms: jax.Array,  # [T, up to 4, E]: for the move, the observation, the action and the link
+    seeds: jax.Array,  # [2, E]
+    first: int,  # steps so far
     limit: int,  # steps in a whole episode
+    length: int,
     records: bool,
 ) -> tuple[Episodes, Steps]:
-    """The episodes T steps on, and those steps. Rewards are left to the host, in float64."""
+    """The episodes `length` steps on, and those steps. Rewards are left to `earn`."""
 
-    def step(before: Episodes, uniforms: jax.Array) -> tuple[Episodes, Steps]:
+    def step(before: Episodes, taken: jax.Array) -> tuple[Episodes, Steps]:
+        # For the move, the observation, the action and the link.
+        uniforms = [uniforms_at(seeds, 4 * taken + use) for use in range(4)]
         is_live = ~world.stops[before.states] & (before.lengths < limit) & (before.forbidden < 0)
         allowed = None if world.allowed is None else world.allowed[:, before.states].T
         if isinstance(policy, Links):
             actions, misfires = policy.act(before.nodes, uniforms, allowed), before.misfires
         else:
             beliefs, count = jnp.asarray(before.beliefs), len(world.sampler.observations.cumulative)
-            taken = before.lengths.max()  # the same in every episode that goes on
             actions, misfires = _decide(
                 lambda belief: policy(belief, taken), beliefs, uniforms[2], count, allowed
             )
@@ -163,4 +168,23 @@ def advance(
         recorded = (before.beliefs, observations) if records else (None, None)
         return after, Steps(before.states, actions, *recorded)
 
-    return jax.lax.scan(step, episodes, uniforms)
+    return jax.lax.scan(step, episodes, jnp.int32(first) + jnp.arange(length, dtype=jnp.int32))
+
+
+@jax.jit
+def earn(
+    earned: jax.Array,  # [E]
+    reward: jax.Array,  # [A, S]
+    weights: jax.Array,  # [T] the discounts
+    steps: Steps,
+    lengths: jax.Array,  # [E]
+    first: int,
+) -> jax.Array:
+    """[E] with a stretch's rewards added. It is apart from `advance` so as to run in float64,
+    while the user's policy keeps JAX's own precision."""
+
+    def add(time: jax.Array, earned: jax.Array) -> jax.Array:
+        paid = weights[time] * reward[steps.actions[time], steps.states[time]]
+        return earned + jnp.where(first + time < lengths, paid, 0)
+
+    return jax.lax.fori_loop(0, len(weights), add, earned, unroll=not on_cpu())

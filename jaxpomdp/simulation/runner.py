@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from jaxpomdp.belief import Sighting, given_observed
+from jaxpomdp.backups import on_cpu, page_size
+from jaxpomdp.devices import fetch, free_bytes, replicated, split, spread
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model
 from jaxpomdp.model.exact import draw
@@ -15,22 +17,35 @@ from jaxpomdp.policy.drivers import decision_rule
 from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.policy.vectors import AlphaVectors
-from jaxpomdp.simulation.episodes import Episodes, Links, Trajectories, World, advance
+from jaxpomdp.precision import fresh
+from jaxpomdp.simulation.batching import fitting_in
+from jaxpomdp.simulation.dice import Dice
+from jaxpomdp.simulation.episodes import Episodes, Links, Steps, Trajectories, World, advance, earn
+from jaxpomdp.simulation.outcomes import (
+    Outcomes,
+    discount_of,
+    first_beliefs,
+    first_states,
+    terminal_values,
+)
 
-STRETCH = 32  # steps in one call of the kernel, where the tables do not change
+_STRETCH = 32  # steps in one call of the kernel, where the tables do not change
+_MOST_UNSEEN = 1024  # steps that an accelerator runs before the host looks
+_CACHED_BYTES = 1 << 24  # of a batch on a CPU
+_LARGEST_BATCH = 1 << 20
 
 
 def _runnable(model: Model, policy: Any) -> Any:
     """The policy as the kernel takes it."""
     offsets = None if model.colours is None else model.colours * model.num_observations
     if isinstance(policy, Controller):
-        return Links(*jax.device_put((policy.actions, policy.successors, offsets)))
+        return Links(policy.actions, policy.successors, offsets)  # type: ignore[arg-type]
     rule, horizon = decision_rule(model, policy), model.horizon and min(model.horizon, 2**31 - 1)
     if isinstance(policy, PolicyGraph | HorizonPolicy):
         links = policy.actions.astype(np.int32), policy.links.astype(np.int32)[:, None], offsets
-        return Links(*jax.device_put(links))
+        return Links(*links)  # type: ignore[arg-type]
     if isinstance(policy, AlphaVectors):
-        return jax.device_put(jax.tree_util.Partial(_greedy, policy.rescaled()))
+        return jax.tree_util.Partial(_greedy, policy.rescaled())
     # A new function, traced anew: what the rule reads may have changed since the last call.
     return jax.tree_util.Partial(
         lambda belief, taken: rule(belief, horizon and jax.numpy.maximum(horizon - taken, 1))
@@ -42,6 +57,8 @@ def _greedy(policy: AlphaVectors, belief: jax.Array, _: jax.Array) -> Any:
 
 
 class Runner:
+    """Everything stays on the mesh's devices, which are this process's own, until a batch ends."""
+
     def __init__(
         self,
         model: Model,
@@ -50,27 +67,35 @@ class Runner:
         stops: np.ndarray,
         steps: int,
         records: bool,
-        rng: np.random.Generator,
+        mesh: Mesh | None,
     ) -> None:
         self._model, self._true, self._stops = model, world, stops
-        self._steps, self._records, self._rng = steps, records, rng
-        self._dtype = np.dtype(jax.numpy.result_type(float))
+        self._steps, self._records, self._mesh = steps, records, mesh
         masks = [mask for mask in (model.allowed, world.allowed) if mask is not None]
         allowed = functools.reduce(np.logical_and, masks) if masks else None
-        rules = jax.device_put((stops, model.observed, allowed))
-        self._world_of = functools.cache(lambda stage: World(stage.sampler(), *rules))
-        self._stretch = 1 if model.is_staged or world.is_staged else STRETCH
+        rules = replicated(mesh, (stops, model.observed, allowed))
+        self._world_of = functools.cache(lambda stage: _on_devices(mesh, stage, rules))
+        self._tables_of = functools.cache(lambda stage: replicated(mesh, stage.stated_tables()))
+        self._stretch = 1 if model.is_staged or world.is_staged else _STRETCH
         self._given = policy.checked(model) if isinstance(policy, Controller) else policy
-        self._policy = _runnable(model, self._given)
+        self._policy = replicated(mesh, _runnable(model, self._given))
         self._first_nodes: dict[int, int] = {}  # by observed state
         self._has_nodes = isinstance(self._policy, Links)
         self._tracks_beliefs = not self._has_nodes or records or world is not model
+        self._advance = spread(mesh, advance, (None, None, None, 0, 1, None, None), (0, 1))
+        self._earn = spread(mesh, earn, (0, None, None, 1, 0, None))
 
-    @property
-    def floats_each(self) -> int:
-        """What the policy and the belief hold for one episode."""
+    def largest_batch(self) -> int:
+        """Episodes for each device: what fits a CPU's cache, or an accelerator's free memory."""
         nodes = self._given.num_nodes if self._draws_nodes else 0
-        return nodes + self._model.reward.size * self._tracks_beliefs
+        floats = 4 * _STRETCH + nodes + self._model.reward.size * self._tracks_beliefs
+        free = free_bytes(self._mesh)
+        if free is None:
+            return max(1, _CACHED_BYTES // (4 * floats))
+        recorded = self._model.num_states + 3 if self._records else 2
+        unseen = min(self._steps + _STRETCH, _MOST_UNSEEN)
+        floats = 4 * (floats + page_size() * (not self._has_nodes)) + unseen * recorded
+        return fitting_in(free, floats * jax.numpy.result_type(float).itemsize, _LARGEST_BATCH)
 
     @property
     def _draws_nodes(self) -> bool:
@@ -79,24 +104,18 @@ class Runner:
             is_random(given.successors) or is_random(given.start)
         )
 
-    def _starts(self, states: np.ndarray) -> np.ndarray:
-        """[N, S] what the agent believes on finding itself in each of [N] states."""
-        start, observed = self._model.at(0).exact.start, self._model.observed
-        if observed is None:
-            return np.broadcast_to(start, (len(states), len(start)))
-        return given_observed(start, Sighting(observed, observed[states]))
-
-    def _nodes(self, states: np.ndarray) -> np.ndarray:
+    def _nodes(self, states: np.ndarray, dice: Any) -> np.ndarray:
         """[E] first nodes. Observed states take turns, since each one's start is [S]."""
         graph, observed = self._given, self._model.observed
         labels = np.zeros_like(states) if observed is None else observed[states]
         if isinstance(graph, Controller):
             choices = graph.start_in(labels)
-            return (draw(choices, self._rng) if choices.ndim > 1 else choices).astype(np.int32)
+            return (draw(choices, dice) if choices.ndim > 1 else choices).astype(np.int32)
         distinct, examples, inverse = np.unique(labels, return_index=True, return_inverse=True)
         for label, state in zip(distinct.tolist(), states[examples], strict=True):
             if label not in self._first_nodes:
-                self._first_nodes[label] = int(graph.best(self._starts(state[None])[0])[1])
+                start = first_beliefs(self._model, state[None])[0]
+                self._first_nodes[label] = int(graph.best(start)[1])
         return np.array([self._first_nodes[label] for label in distinct.tolist()], np.int32)[
             inverse
         ]
@@ -113,63 +132,75 @@ class Runner:
                 model.actions, actions[actions >= 0], states[actions >= 0]
             )
 
-    def run(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, Trajectories | None]:
-        """The returns, lengths, surprises and trajectories of `count` episodes."""
-        exact, zeros = self._true.at(0).exact, np.zeros(count, np.int32)
-        states = self._rng.choice(len(exact.start), count, p=exact.start).astype(np.int32)
-        episodes: Any = Episodes(
+    def _begin(self, dice: Dice) -> tuple[Episodes, jax.Array]:
+        """The episodes before their first step, and their [2, E] seeds."""
+        seeds = np.stack([dice.words(), dice.words()]).astype(np.uint32)
+        states, dtype = first_states(self._true, dice), jax.numpy.result_type(float)
+        beliefs = first_beliefs(self._model, states) if self._tracks_beliefs else None
+        zeros = np.zeros_like(states)
+        episodes = Episodes(
             states,
-            self._nodes(states) if self._has_nodes else None,
-            self._starts(states).astype(self._dtype, order="C") if self._tracks_beliefs else None,
+            self._nodes(states, dice) if self._has_nodes else None,
+            None if beliefs is None else beliefs.astype(dtype, order="C"),
             lengths=zeros,
             surprises=zeros,
             misfires=zeros > 0,
             forbidden=zeros - 1,
         )
-        returns, stretches, discount = np.zeros(count), [], np.nan_to_num(exact.discount, nan=1)
-        uniforms = self._uniforms(count)
-        for first in range(0, self._steps, self._stretch):
-            exact, world = self._true.at(first).exact, self._world_of(self._true.at(first))
-            tables = self._model.at(first).stated_tables() if self._tracks_beliefs else None
-            advanced = advance(
-                world, tables, self._policy, episodes, uniforms, self._steps, self._records
-            )
-            uniforms = self._uniforms(count)  # drawn while the device works
-            episodes, steps = advanced[0], jax.device_get(advanced[1])
-            self._require_lawful(episodes)
-            times = np.arange(first, first + self._stretch)
-            is_real = times[:, None] < np.asarray(episodes.lengths)
-            cells = steps.actions * len(exact.start) + steps.states
-            rewards = exact.reward.take(cells, mode="clip") * (self._true.sign * is_real)
-            returns += np.einsum("t,te->e", discount**times, rewards)
-            if self._records:
-                stretches.append(
-                    Trajectories(
-                        steps.states, steps.beliefs, steps.actions, steps.observations, rewards
-                    )
-                )
-            elif not is_real[-1].any():
+        return split(self._mesh, episodes), split(self._mesh, seeds, 1)
+
+    def _unseen(self, done: int) -> int:
+        """The steps to run before the host next waits. That costs a CPU nothing. An accelerator
+        is left alone, unless episodes can stop: then as long again, to waste half at most."""
+        if on_cpu():
+            return _STRETCH
+        return min(max(done, _STRETCH), _MOST_UNSEEN) if self._stops.any() else _MOST_UNSEEN
+
+    def run(self, dice: Dice, count: int) -> Outcomes:
+        """The `count` episodes that have these dice. The devices must divide it."""
+        (episodes, seeds), stretches, done = self._begin(dice), [], 0
+        earned: Any = np.zeros(count)
+        while done < self._steps:
+            end, unread = min(done + self._unseen(done), self._steps), {}
+            for first in range(done, end, self._stretch):
+                episodes, earned, steps = self._stretch_from(first, episodes, earned, seeds)
+                if self._records:
+                    unread[first] = steps
+            light = episodes._replace(nodes=None, beliefs=None)
+            (seen, totals, unread), done = fetch((light, earned, unread)), end
+            self._require_lawful(seen)
+            stretches += [self._recorded(*pair) for pair in unread.items()]
+            if (seen.lengths < done).all():
                 break
-        episodes = jax.device_get(episodes)
-        lengths = episodes.lengths
-        if self._true.terminal_value is not None:
-            final = (np.asarray(self._true.terminal_value) * ~self._stops)[episodes.states]
-            returns += (lengths == self._true.horizon) * discount**lengths * final
-        return (
-            returns,
-            lengths,
-            episodes.surprises,
-            self._joined(stretches, lengths) if stretches else None,
-        )
+        final = terminal_values(self._true, self._stops, seen.states)
+        counts = seen.lengths, seen.surprises
+        return Outcomes.of(self._true, self._steps, totals, final, *counts, stretches)
 
-    def _uniforms(self, count: int) -> np.ndarray:
-        draws = 4 if isinstance(self._given, Controller) else 2 if self._has_nodes else 3
-        return self._rng.random((self._stretch, draws, count), self._dtype)
-
-    def _joined(self, stretches: list, lengths: np.ndarray) -> Trajectories:
-        joined = jax.tree.map(
-            lambda *p: np.concatenate(p)[: self._steps].swapaxes(0, 1), *stretches
+    def _stretch_from(
+        self, first: int, episodes: Episodes, earned: Any, seeds: jax.Array
+    ) -> tuple[Episodes, jax.Array, Steps]:
+        """Only starts the work."""
+        world, reward = self._world_of(self._true.at(first))
+        tables = self._tables_of(self._model.at(first)) if self._tracks_beliefs else None
+        fixed = {"length": self._stretch, "records": self._records}
+        episodes, steps = self._advance(
+            world, tables, self._policy, episodes, seeds, first, self._steps, **fixed
         )
-        for column in joined:
-            column[np.arange(self._steps) >= lengths[:, None]] = -(column.dtype.kind == "i")
-        return joined
+        times = np.arange(first, first + self._stretch)
+        weights = self._true.sign * discount_of(self._true) ** times
+        cells = Steps(steps.states, steps.actions, None, None)
+        with jax.enable_x64(True):
+            earned = self._earn(earned, reward, weights, cells, episodes.lengths, first)
+        return episodes, earned, steps
+
+    def _recorded(self, first: int, steps: Any) -> Trajectories:
+        cells = steps.actions * self._true.num_states + steps.states
+        rewards = self._true.sign * self._true.at(first).exact.reward.take(cells, mode="clip")
+        return Trajectories(steps.states, steps.beliefs, steps.actions, steps.observations, rewards)
+
+
+def _on_devices(mesh: Mesh | None, stage: Model, rules: tuple) -> tuple[World, jax.Array]:
+    """The world at one stage, and its [A, S] rewards in float64."""
+    world = World(replicated(mesh, stage.sampler()), *rules)
+    with jax.enable_x64(True):
+        return world, replicated(mesh, fresh(stage.exact.reward))

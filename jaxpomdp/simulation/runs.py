@@ -8,13 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpomdp.arrays import batches, is_traced
+from jaxpomdp.arrays import is_traced
+from jaxpomdp.devices import Devices, mesh_of, own_mesh
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Model, require_model
 from jaxpomdp.policy.drivers import Planner
 from jaxpomdp.policy.horizon import HorizonPolicy
+from jaxpomdp.simulation.batching import run_episodes
 from jaxpomdp.simulation.episodes import Trajectories
-from jaxpomdp.simulation.runner import STRETCH, Runner
+from jaxpomdp.simulation.outcomes import Outcomes, discount_of
+from jaxpomdp.simulation.runner import Runner
 
 MAX_EPISODES = 100_000_000
 MAX_STEPS = 100_000_000
@@ -35,11 +38,9 @@ class Simulation:
     trajectories: Trajectories | None = dataclasses.field(repr=False)
 
     @classmethod
-    def of(cls, parts: list[tuple], episodes: int, steps: int) -> "Simulation":
-        """From each batch's returns, lengths, surprises and trajectories; spare episodes go."""
-        returns, lengths, surprises, records = jax.tree.map(
-            lambda *columns: np.concatenate(columns)[:episodes], *parts
-        )
+    def of(cls, outcomes: Outcomes, steps: int) -> "Simulation":
+        """The summary of episodes that had `steps` steps at most."""
+        (returns, lengths, surprises, records), episodes = outcomes, len(outcomes.returns)
         if not np.isfinite(returns).all():
             raise InputError("an episode's return is not finite; check the rewards.")
         stderr = float(returns.std(ddof=1)) / math.sqrt(episodes) if episodes > 1 else math.nan
@@ -57,6 +58,7 @@ def simulate(
     stop_at: Any = (),
     true_model: Model | None = None,
     trajectories: bool = False,
+    devices: Devices = None,
 ) -> Simulation:
     """Run `episodes` independent episodes. The same key, or seed, gives the same result.
 
@@ -69,10 +71,14 @@ def simulate(
         true_model: the world's start, moves, observations, rewards and discount, where they are
             not those of `model`, which the policy's belief goes on assuming.
         trajectories: also return every step.
+        devices: how many of `jax.devices()` share the episodes, or which. The episodes are the
+            same for any number, within rounding, and every process gets them all.
     """
     if isinstance(policy, Planner):
         options = {"stop_at": stop_at, "true_model": true_model, "trajectories": trajectories}
-        return policy.simulate(key, model, episodes=episodes, steps=steps, **options)
+        return policy.simulate(
+            key, model, episodes=episodes, steps=steps, devices=devices, **options
+        )
     world = model if true_model is None else true_model
     require_same_axes(model, world)
     if model.is_staged or isinstance(policy, HorizonPolicy):  # neither goes on past the horizon
@@ -86,11 +92,10 @@ def simulate(
     if trajectories:
         require_recordable(episodes, steps, model.num_states)
     stops = stopping_states(model, world, stop_at)
-    runner = Runner(model, world, policy, stops, steps, trajectories, generator(key))
-    floats = 4 * STRETCH + runner.floats_each
-    count = len(list(batches(episodes, floats, 1 << 22)))
-    parts = [runner.run(-(-episodes // count)) for _ in range(count)]  # equal, to compile once
-    return Simulation.of(parts, episodes, steps)
+    entropy, mesh = entropy_of(key), mesh_of(devices)
+    runner = Runner(model, world, policy, stops, steps, trajectories, own_mesh(mesh))
+    outcomes = run_episodes(runner.run, entropy, episodes, mesh, runner.largest_batch())
+    return Simulation.of(outcomes, steps)
 
 
 def require_recordable(episodes: int, steps: int, numbers: int) -> None:
@@ -126,22 +131,24 @@ def require_same_axes(model: Model, world: Model) -> None:
         raise InputError("true_model must give each state the same observed state as model.")
 
 
-def generator(key: Any) -> np.random.Generator:
-    """NumPy supplies the uniforms: on a CPU it is quicker than JAX, and needs no compiling."""
+def entropy_of(key: Any) -> int:
+    """63 random bits from a key or a seed. JAX's own generator is slow to compile."""
     if is_traced(key):
         raise InputError("simulate batches its own episodes; call it outside jit and vmap.")
     if isinstance(key, jax.Array) and key.dtype != np.int32:
-        return np.random.default_rng(np.asarray(jax.random.key_data(key)).ravel())
-    return np.random.default_rng(require_count("the key or seed", key, 0))
+        seed: Any = np.asarray(jax.random.key_data(key)).ravel()
+    else:
+        seed = require_count("the key or seed", key, 0)
+    return int(np.random.default_rng(seed).integers(1 << 63))
 
 
 def episode_steps(world: Model, steps: int | None) -> int:
-    discount: Any = 1 if world.discount is None else world.discount
+    discount = discount_of(world)
     if steps is not None:
         return require_count("steps", steps, most=min(world.horizon or MAX_STEPS, MAX_STEPS))
     if world.horizon is not None:
         return require_count("to simulate a model, its horizon", world.horizon, most=MAX_STEPS)
     if discount == 1:
         raise InputError("with no horizon and no discount below 1, episodes need steps to be set.")
-    enough = math.ceil(math.log(_TAIL) / math.log(max(float(discount), _TAIL)))
+    enough = math.ceil(math.log(_TAIL) / math.log(max(discount, _TAIL)))
     return require_count("the steps that this discount needs", enough, most=MAX_STEPS)
