@@ -8,6 +8,10 @@ from hypothesis import HealthCheck, settings
 import jaxpomdp as jp
 from jaxpomdp.cli import main
 
+# JAX reads this at its first computation. Each xdist worker would claim 75% of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["MPLBACKEND"] = "agg"  # no test opens a window
+
 settings.register_profile(
     "seeded",
     derandomize=True,
