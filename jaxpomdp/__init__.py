@@ -1,5 +1,9 @@
 """Fast POMDP solving in JAX, with certified bounds.
 
+`load` or `pomdp` gives a model; `solve` gives true bounds and a policy that earns its bound;
+`verify` and `simulate` check that policy. In shapes, S counts states, A actions, Z observations and
+K a policy's vectors or nodes, and `...` is any leading batch axes. Bad input raises `InputError`.
+
 Names are imported when first used, so importing the package loads nothing and changes nothing.
 """
 
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
         explain,
         learning,
         online,
+        plot,
     )
     from jaxpomdp.almost_sure.deciding import decide
     from jaxpomdp.belief import (
@@ -66,6 +71,7 @@ _MODULES = {
     "learning": "learning",
     "mdp": "bounds.mdp",
     "online": "online",
+    "plot": "plot",
 }
 _NAMES_BY_MODULE = {
     "almost_sure.deciding": ["decide"],
@@ -139,6 +145,7 @@ __all__ = [
     "observation_probabilities",
     "online",
     "pbvi",
+    "plot",
     "pomdp",
     "predict",
     "sample_beliefs",
@@ -157,6 +164,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = importlib.import_module(f"{__name__}.{_MODULES.get(name) or _HOMES[name]}")

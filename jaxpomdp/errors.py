@@ -46,6 +46,7 @@ def printable(text: str) -> str:
 def file_error(
     path: str | os.PathLike[str], message: object, line: int | None = None
 ) -> InputError:
+    """An error whose message begins with the file, and the line if there is one."""
     shown = printable(os.fsdecode(path))
     return InputError(f"{shown}: {message}" if line is None else f"{shown}:{line}: {message}")
 
@@ -60,11 +61,13 @@ def require_count(name: str, value: object, least: int = 1, most: int | None = N
 
 
 def require_amount(name: str, value: object) -> float:
+    """`value` as a float, provided that it is 0 or more. It may be infinite, and not NaN."""
     if not (isinstance(value, numbers.Real) and float(value) >= 0):
         raise InputError(f"{name} must be a number, 0 or more, not {value!r}.")
     return float(value)
 
 
 def require_type(name: str, value: object, kind: type | types.UnionType, source: str) -> None:
+    """Refuse a value of another type. `source` says in words what is wanted."""
     if not isinstance(value, kind):
         raise InputError(f"{name} must be {source}, not {type(value).__name__}.")

@@ -51,4 +51,5 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 def is_same_file(first: str, second: str) -> bool:
+    """Whether both exist and are one file, through links too."""
     return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
