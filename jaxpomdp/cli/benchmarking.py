@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import jaxpomdp as jp
 from jaxpomdp.cli.commands import gigabytes
-from jaxpomdp.cli.output import Result, bounds_text, print_progress
+from jaxpomdp.cli.output import Result, print_progress
+from jaxpomdp.display.text import bounds_text
 from jaxpomdp.errors import InputError, printable
 
 if TYPE_CHECKING:

@@ -6,19 +6,22 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxpomdp.domains.bridges import bridge
+from jaxpomdp.domains.grids import Grid
 from jaxpomdp.domains.inspections import inspection
-from jaxpomdp.domains.mazes import maze, random_maze
+from jaxpomdp.domains.mazes import maze, maze_grid, random_maze
 from jaxpomdp.domains.random_models import random_pomdp
-from jaxpomdp.domains.rock_sample import rocksample
-from jaxpomdp.domains.t_mazes import tmaze
-from jaxpomdp.domains.tag_game import tag
+from jaxpomdp.domains.rock_sample import rocksample, rocksample_grid
+from jaxpomdp.domains.t_mazes import tmaze, tmaze_grid
+from jaxpomdp.domains.tag_game import tag, tag_grid
 from jaxpomdp.domains.tigers import revealing_tiger, tiger
 from jaxpomdp.errors import InputError
-from jaxpomdp.model import Model
+from jaxpomdp.model import Model, require_model
 
 __all__ = [
+    "Grid",
     "bridge",
     "build",
+    "grid_of",
     "inspection",
     "is_built_in",
     "maze",
@@ -67,6 +70,7 @@ _NUMBERS: dict[type, tuple[str, str]] = {
 
 
 def usage() -> str:
+    """The forms of the built-ins' specs, as one line."""
     return ", ".join(built_in.usage for built_in in _BUILT_INS.values())
 
 
@@ -86,3 +90,13 @@ def build(spec: str) -> Model:
     if generate is None or not all(re.fullmatch(pattern, word) for word in arguments):
         raise InputError(f"{spec!r} does not match {form}; any arguments are {kind}.")
     return generate(*map(number, arguments))
+
+
+def grid_of(model: Model) -> Grid | None:
+    """The map of a maze, a T-maze, RockSample or Tag; None for any other model.
+
+    It is read off the model's names or rewards, so it survives `replace` and saving to a file.
+    """
+    require_model(model)
+    grids = (read(model) for read in (maze_grid, tmaze_grid, rocksample_grid, tag_grid))
+    return next(filter(None, grids), None)

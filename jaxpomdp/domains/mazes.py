@@ -1,11 +1,13 @@
 """A robot with slippery wheels and noisy wall sensors, in a maze drawn as text or generated."""
 
 import numbers
+import re
 import textwrap
 
 import numpy as np
 import scipy.sparse
 
+from jaxpomdp.domains.grids import Grid
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Model, pomdp
 from jaxpomdp.model.limits import check_entries, check_sizes
@@ -23,6 +25,7 @@ _OBSERVATIONS = [
     *("walls-" + ("".join(np.array(list("NESW"))[walls]) or "none") for walls in _READINGS),
     "goal",
 ]
+_PLACE = re.compile(r"r([0-9]{1,9})c([0-9]{1,9})")  # a state's name
 _SHORTCUT_CHANCE = 0.1  # that a generated maze opens a wall that its spanning tree leaves shut
 
 
@@ -40,7 +43,7 @@ def maze(
     for name, chance in ("slip", slip), ("noise", noise):
         if not (isinstance(chance, numbers.Real) and 0 <= float(chance) <= 1):
             raise InputError(f"{name} must be a probability from 0 to 1, not {chance!r}.")
-    grid = _grid(layout)
+    grid = _symbols(layout)
     cells = np.argwhere(grid != _WALL)  # [S, 2]
     symbols = grid[tuple(cells.T)]
     is_goal, is_start = symbols == _GOAL, symbols == (_START if _START in symbols else _FLOOR)
@@ -93,7 +96,18 @@ def random_maze(size: int, seed: int = 0, **settings: float) -> Model:
     return maze("\n".join(map("".join, grid.reshape(size, size).tolist())), **settings)
 
 
-def _grid(layout: str) -> np.ndarray:
+def maze_grid(model: Model) -> Grid | None:
+    """The map of any model whose states are all named like "r2c5"."""
+    places = [_PLACE.fullmatch(name) for name in model.states.labels or [""]]
+    if not all(places):
+        return None
+    cells = np.array([place.groups() for place in places if place], int)
+    goal = model.observations.positions.get("goal")
+    goals = [] if goal is None else cells[np.asarray(model.observation)[0, :, goal] == 1].tolist()
+    return Grid(cells, marks=dict.fromkeys(map(tuple, goals), _GOAL))
+
+
+def _symbols(layout: str) -> np.ndarray:
     """[rows, columns] of symbols."""
     if not isinstance(layout, str):
         raise InputError(f"the map must be a string, not {type(layout).__name__}.")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxpomdp.domains.grids import OFF_MAP, Grid
 from jaxpomdp.errors import require_count
 from jaxpomdp.model import Model
 from jaxpomdp.model.factored.functions import State, factored
@@ -82,6 +83,30 @@ def rocksample(size: int, rocks: int, seed: int | None = None, *, discount: floa
         terminal=lambda state: state.robot == gone,
         start={"robot": size // 2},
         discount=discount,
+    )
+
+
+def rocksample_grid(model: Model) -> Grid | None:
+    """The map of a model that is laid out and paid like `rocksample`, whatever its names."""
+    rocks = model.num_actions - len(MOVES) - 1
+    places, spare = divmod(model.num_states, 2 ** max(rocks, 0))
+    size = math.isqrt(max(places - 1, 0))
+    if rocks < 1 or spare or not size or places != size * size + 1:
+        return None
+    reward = np.asarray(model.reward).reshape(model.num_actions, places, -1)[:, :-1]
+    bits = 1 << np.arange(rocks)[::-1]
+    pays = reward[-1][:, bits] == PRIZE  # [cell, rock] where that rock alone is good
+    x, y = np.divmod(np.arange(size * size), size)
+    exits = reward[list(MOVES).index("east"), :, 0] == PRIZE
+    if (pays.sum(axis=0) != 1).any() or (exits != (x == size - 1)).any():
+        return None
+    cells = [*zip((size - 1 - y).tolist(), x.tolist(), strict=True), OFF_MAP]
+    homes, states = [cells[cell] for cell in pays.argmax(axis=0)], np.arange(model.num_states)
+    return Grid(
+        np.repeat(cells, 2**rocks, axis=0),
+        features={home: states & bit > 0 for home, bit in zip(homes, bits, strict=True)},
+        marks={home: str(rock) for rock, home in enumerate(homes)},
+        meaning="P(the rock is good)",
     )
 
 

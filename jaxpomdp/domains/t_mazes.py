@@ -3,6 +3,7 @@
 import numpy as np
 import scipy.sparse
 
+from jaxpomdp.domains.grids import OFF_MAP, Grid
 from jaxpomdp.errors import require_count
 from jaxpomdp.model import Model, pomdp
 from jaxpomdp.model.limits import check_sizes
@@ -40,15 +41,33 @@ def tmaze(length: int = 5, *, discount: float = 0.98) -> Model:
 
     seen = np.select([states == end, place == 1, is_junction], [_END, goal, _JUNCTION], _CORRIDOR)
     moves = np.ones(reached.size), reached.ravel(), np.arange(reached.size + 1)
-    names = ["entrance", "sign", *(f"corridor{step}" for step in range(1, length)), "junction"]
     return pomdp(
         transition=scipy.sparse.csr_array(moves, (reached.size, len(states))),
         observation=np.tile(np.eye(len(_OBSERVATIONS))[seen], (len(_ACTIONS), 1, 1)),
         reward=reward,
         discount=discount,
         start=is_entrance / 2,
-        states=[*(f"{arm}-{name}" for arm in ("north", "south") for name in names), "end"],
+        states=_state_names(length),
         actions=_ACTIONS,
         observations=_OBSERVATIONS,
         terminal="end",
     )
+
+
+def tmaze_grid(model: Model) -> Grid | None:
+    """The map of a model whose states are named like those of `tmaze`."""
+    places = model.num_states // 2
+    if model.states.labels is None or list(model.states) != _state_names(places - 2):
+        return None
+    goal = np.arange(model.num_states) // places
+    return Grid(
+        np.array([(1, place) for place in range(places)] * 2 + [OFF_MAP]),
+        features={(2 * arm, places - 1): goal == arm for arm in range(2)},
+        marks={(1, 1): "sign"},
+        meaning="P(the prize is here)",
+    )
+
+
+def _state_names(length: int) -> list[str]:
+    names = ["entrance", "sign", *(f"corridor{step}" for step in range(1, length)), "junction"]
+    return [*(f"{arm}-{name}" for arm in ("north", "south") for name in names), "end"]

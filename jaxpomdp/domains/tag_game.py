@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxpomdp.domains.grids import OFF_MAP, Grid
 from jaxpomdp.model import Model
 from jaxpomdp.model.factored.functions import State, factored
 
@@ -41,6 +42,18 @@ def tag(*, discount: float = 0.95) -> Model:
         start=lambda state: state.target != _TAGGED,
         discount=discount,
     )
+
+
+def tag_grid(model: Model) -> Grid | None:
+    """The map of a model that is laid out and paid like `tag`, whatever its names."""
+    if (model.num_actions, model.num_states) != (len(_MOVES) + 1, _TAGGED * (_TAGGED + 1)):
+        return None
+    robot, target = np.divmod(np.arange(model.num_states), _TAGGED + 1)
+    if ((np.asarray(model.reward)[-1] == _CATCH_PRIZE) != (robot == target)).any():
+        return None
+    top = _CELLS[-1][1]
+    cells = np.array([*((top - y, x) for x, y in _CELLS), OFF_MAP])
+    return Grid(cells[robot], cells[target])
 
 
 def _moved(cells: np.ndarray, step: tuple[int, int]) -> np.ndarray:

@@ -81,6 +81,7 @@ class Benchmark:
 
     @property
     def summary(self) -> list[Summary]:
+        """A row for each model and method, with means and standard errors over the seeds."""
         groups = defaultdict(list)
         for run in self.runs:
             groups[run.model, run.method].append(run)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
+from jaxpomdp.display.summaries import Summarised, Summary
+from jaxpomdp.display.text import counted
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.explain import writers
 from jaxpomdp.explain.course import Course
@@ -24,16 +26,25 @@ from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.policy.nodes import reachable, renumbered
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Compact:
-    """A controller for one start belief. Values are there, and in the model's own sense."""
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Compact(Summarised):
+    """A controller for one start belief. Values are there, and in the model's own sense.
 
-    policy: PolicyGraph | HorizonPolicy = dataclasses.field(repr=False)  # closed; exact vectors
+    `policy` has exact vectors, and `num_nodes` nodes that can act. `value` is what following its
+    links is worth, and `loss` how much worse that is than the `original`.
+    """
+
+    policy: PolicyGraph | HorizonPolicy  # closed; exact vectors
     num_nodes: int  # that can act; `policy` adds a spare for each block and step that has none
     value: float  # of following the links
     original: float  # the same for the given graph; for bare vectors, what they claim
     loss: float  # how much worse `value` is than `original`; negative if it is better
-    _graph: Graph = dataclasses.field(repr=False)
+    _graph: Graph
+
+    def _summary(self) -> Summary:
+        rows: dict[str, object] = {"original": f"{self.original:.8g}", "loss": f"{self.loss:.3g}"}
+        sense = "cost" if self.policy.objective == "cost" else "value"
+        return Summary(f"{counted(self.num_nodes, 'node')}, {sense} {self.value:.8g}", rows)
 
     @property
     def controller(self) -> Controller:
@@ -48,14 +59,15 @@ class Compact:
 
     def to_dot(self, *, labels: Any = None) -> str:
         """Graphviz DOT. `labels` adds text to nodes, by their numbers in `policy`."""
-        return writers.dot(self._diagram, labels)
+        return writers.dot(self.diagram, labels)
 
     def to_json(self, *, labels: Any = None) -> str:
         """JSON by name, which can be run without the model."""
-        return writers.named_json(self._diagram, labels, self.value)
+        return writers.named_json(self.diagram, labels, self.value)
 
     @functools.cached_property
-    def _diagram(self) -> Diagram:
+    def diagram(self) -> Diagram:
+        """The nodes and edges that the start can reach, as writers and plots take them."""
         course = self._graph.course
         if course.model.observed is not None and course.layout.is_whole:
             return Diagram.of_controller(course.model, self.controller)

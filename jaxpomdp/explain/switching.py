@@ -4,6 +4,7 @@ Along a line each vector's value is linear, so each action's value is piecewise 
 change is the crossing of two known lines.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +19,21 @@ _SLIVER = 1e-9  # of the line
 
 
 class Threshold(NamedTuple):
+    """A belief at which the action changes from `before` to `after`."""
+
     share: float  # of the way from the first belief to the second
     before: str | int
     after: str | int
     belief: np.ndarray  # [S]
+
+
+class Profile(NamedTuple):
+    """Each action's maximised value along a line. It is linear between the N knots."""
+
+    knots: np.ndarray  # [N] from 0 to 1
+    values: dict[int, np.ndarray]  # [N] by action
+    first: int  # the action before any threshold
+    thresholds: list[Threshold]
 
 
 class _Curve(NamedTuple):
@@ -48,9 +60,23 @@ def thresholds(
     """
     ahead = Outlook(model, policy)
     left = ahead.checked_steps(steps_left)
-    ends = np.stack([checked_belief(model, end, observed) for end in (first, second)])
-    require_one_observed_state(model, ends.sum(axis=0), "the line must stay within one")
-    terms = (_q_terms if lookahead else _own_terms)(ahead, ends, left)
+    ends = checked_corners(model, [first, second], observed)
+    return profile(ahead, ends, left, lookahead).thresholds
+
+
+def checked_corners(model: Model, given: Any, observed: str | int | None) -> np.ndarray:
+    """[N, S] beliefs, all in one observed state."""
+    corners = np.stack([checked_belief(model, corner, observed) for corner in given])
+    require_one_observed_state(model, corners.sum(axis=0), "the line must stay within one")
+    return corners
+
+
+def profile(ahead: Outlook, ends: np.ndarray, left: int | None, lookahead: bool) -> Profile:
+    """Between [2, S] beliefs."""
+    model = ahead.model
+    terms = {
+        action: [*map(_envelope, parts)] for action, parts in planes(ahead, ends, left, lookahead)
+    }
     knots = np.unique(np.concatenate([term.knots for parts in terms.values() for term in parts]))
 
     def values_at(shares: np.ndarray) -> np.ndarray:
@@ -71,40 +97,39 @@ def thresholds(
     is_real = ~is_flat | (np.diff(knots) > _SLIVER)
     names = [model.actions[action] for action in terms]
     shares, winners = knots[:-1][is_real].tolist(), ahead.earliest_best(middles[:, is_real])
-    return [
+    changes = [
         Threshold(share, names[before], names[after], (1 - share) * ends[0] + share * ends[1])
         for share, before, after in zip(shares[1:], winners, winners[1:], strict=False)
         if before != after
     ]
+    return Profile(knots, dict(zip(terms, values, strict=True)), [*terms][winners[0]], changes)
 
 
-def _q_terms(ahead: Outlook, ends: np.ndarray, left: int | None) -> dict[int, list[_Curve]]:
-    """For each action, the curves that add up to its Q-value: its reward and one per signal."""
+def planes(
+    ahead: Outlook, corners: np.ndarray, left: int | None, lookahead: bool
+) -> Iterator[tuple[int, list[np.ndarray]]]:
+    """Each action, with terms that each hold C planes by their [C, N] values at [N, S] beliefs.
+
+    Its value at a mixture of those is the sum of every term's highest plane. With lookahead the
+    terms are its reward and one for each signal; without, the one term is its own vectors.
+    """
+    if not lookahead:
+        actions, lines = _lines(ahead.vectors(left), corners)
+        yield from ((action, [lines[rows]]) for action, rows in grouped(actions))
+        return
     exact, later = ahead.exact(left), ahead.vectors(one_fewer(left))
-    return {
-        action: [
-            _envelope((ends @ exact.reward[action])[None]),
-            *(
-                _envelope(exact.discount * _lines(later, joint)[1])
-                for joint in ahead.joint(ends, action, left)[1]
-            ),
-        ]
-        for action in ahead.allowed(ends[0])
-    }
-
-
-def _own_terms(ahead: Outlook, ends: np.ndarray, left: int | None) -> dict[int, list[_Curve]]:
-    """For each action, the best of the vectors that take it."""
-    actions, lines = _lines(ahead.vectors(left), ends)
-    return {action: [_envelope(lines[rows])] for action, rows in grouped(actions)}
+    for action in ahead.allowed(corners[0]):
+        joints = ahead.joint(corners, action, left)[1]
+        futures = (exact.discount * _lines(later, joint)[1] for joint in joints)
+        yield action, [(corners @ exact.reward[action])[None], *futures]
 
 
 def _lines(policy: AlphaVectors, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The [C] actions of the vectors that can be best between [2, S] weights, and [C, 2] values."""
+    """The [C] actions of the vectors that can be best between [N, S] weights, and [C, N] values."""
     stored, layout = getattr(policy, "stored", None), getattr(policy, "layout", None)
     if stored is None or layout is None:
         return np.asarray(policy.actions), np.asarray(policy.vectors) @ ends.T
-    parts = layout.cut(ends)  # [2, X, W]
+    parts = layout.cut(ends)  # [N, X, W]
     masses = parts.sum(axis=2)
     totals = masses.sum(axis=1) + ends[:, layout.homes[0] < 0].sum(axis=1)
     nodes, lines = [len(stored.narrow) + np.arange(len(stored.wide))], [stored.wide @ ends.T]

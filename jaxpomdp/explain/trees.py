@@ -6,19 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from jaxpomdp.errors import InputError, printable, require_amount, require_count
+from jaxpomdp.display.phrases import likeliest, named
+from jaxpomdp.errors import InputError, require_amount, require_count
 from jaxpomdp.explain.inputs import checked_belief
 from jaxpomdp.explain.outlook import Outlook, one_fewer
-from jaxpomdp.model import Model, Names
+from jaxpomdp.model import Model
 
 MAX_DECISIONS = 20_000
 MAX_FLOATS = 1 << 28  # in all of a tree's beliefs
-_STATES_SHOWN = 4
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Decision:
-    """One decision and those that follow it. Values are in the model's own sense."""
+    """One decision and those that follow it. Values are in the model's own sense.
+
+    `belief` is [S]. `q_values` are by action and `children` by observation, each with its
+    `probability`. `action` is better than `runner_up` by `margin`.
+    """
 
     model: Model
     belief: np.ndarray  # [S]
@@ -35,6 +39,7 @@ class Decision:
 
     @property
     def value(self) -> float:
+        """The Q-value of `action`: what it earns, or costs, if the policy takes over after it."""
         return self.q_values[self.action]
 
     def __repr__(self) -> str:
@@ -51,8 +56,8 @@ class Decision:
         branches: list[tuple[str, Decision | None]] = []
         for key, child in self.children.items():
             *place, seen = key if isinstance(key, tuple) else (key,)
-            words = [_shown("observed state", name) for name in place]
-            words.append(_shown("observation", seen))
+            words = [named("observed state", name) for name in place]
+            words.append(named("observation", seen))
             branches.append((f"{', '.join(words)} ({child.probability:.3g}) -> ", child))
         if branches:
             rest = ("rarer observations", self.hidden), ("the end", self.ends)
@@ -60,7 +65,7 @@ class Decision:
         return branches
 
     def _summary(self) -> str:
-        rival, lead = _shown("action", self.runner_up), f"{abs(self.margin):.4g}"
+        rival, lead = named("action", self.runner_up), f"{abs(self.margin):.4g}"
         if self.runner_up is None:
             verdict = "the only choice"
         elif self.margin == 0:
@@ -68,20 +73,8 @@ class Decision:
         else:
             verdict = f"{lead} {'better' if self.margin > 0 else 'worse'} than {rival}"
         worth = f"{'cost' if self.model.objective == 'cost' else 'value'} {self.value:.5g}"
-        belief = _likeliest(self.model.states, self.belief)
-        return f"{_shown('action', self.action)}: {worth}, {verdict} [{belief}]"
-
-
-def _shown(kind: str, name: str | int | None) -> str:
-    return printable(name) if isinstance(name, str) else f"{kind} {name}"
-
-
-def _likeliest(states: Names, belief: np.ndarray) -> str:
-    possible = np.flatnonzero(belief)
-    shown = np.sort(possible[np.argsort(-belief[possible], kind="stable")[:_STATES_SHOWN]])
-    words = [f"{_shown('state', states[state])} {belief[state]:.3g}" for state in shown.tolist()]
-    more = len(possible) - len(shown)
-    return ", ".join(words + [f"{more:,} more"] * (more > 0))
+        belief = likeliest(self.model.states, self.belief)
+        return f"{named('action', self.action)}: {worth}, {verdict} [{belief}]"
 
 
 def decision_tree(
@@ -110,14 +103,14 @@ def decision_tree(
         require_amount("min_probability", min_probability),
     )
     belief, left = checked_belief(model, belief, observed), ahead.checked_steps(steps_left)
-    root = _decided(ahead, belief, left, 1.0, lookahead)
+    root = decided(ahead, belief, left, 1.0, lookahead)
     most, count = min(MAX_DECISIONS, MAX_FLOATS // model.num_states), 1
     # A whole level is counted before any of it is decided, which is the slow part.
     level = [(root, 1.0)]
     for reached in range(depth):
         coming = []
         for parent, chance in level:
-            for key, probability, posterior in _outcomes(ahead, parent):
+            for key, probability, posterior in outcomes(ahead, parent):
                 if chance * probability < least:
                     parent.hidden += probability
                     continue
@@ -129,17 +122,17 @@ def decision_tree(
                     )
         level.clear()
         for parent, key, probability, posterior, chance in coming:
-            child = _decided(ahead, posterior, one_fewer(parent.steps_left), probability, lookahead)
+            child = decided(ahead, posterior, one_fewer(parent.steps_left), probability, lookahead)
             parent.children[key] = child
             level.append((child, chance))
         if not level:
             break
     for leaf, _ in level:
-        leaf.hidden = sum((probability for _, probability, _ in _outcomes(ahead, leaf)), 0.0)
+        leaf.hidden = sum((probability for _, probability, _ in outcomes(ahead, leaf)), 0.0)
     return root
 
 
-def _decided(
+def decided(
     ahead: Outlook, belief: np.ndarray, left: int | None, probability: float, lookahead: bool
 ) -> Decision:
     model, values = ahead.model, ahead.q_values(belief, left)
@@ -157,7 +150,7 @@ def _decided(
     return Decision(model, belief, left, probability, name, named, runner_up, margin)
 
 
-def _outcomes(ahead: Outlook, decision: Decision) -> Iterator[tuple[Any, float, np.ndarray]]:
+def outcomes(ahead: Outlook, decision: Decision) -> Iterator[tuple[Any, float, np.ndarray]]:
     """What can be seen next with a decision to follow, its chance and its posterior. The rest of
     the chance is added to `decision.ends`."""
     model, left = ahead.model, decision.steps_left

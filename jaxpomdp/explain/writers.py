@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxpomdp.errors import InputError, printable, require_amount, require_type
+from jaxpomdp.explain.captions import Arrows, arrows_of, captions
 from jaxpomdp.explain.diagrams import Choice, Diagram, Edge
 from jaxpomdp.model import Model, Names, require_model
 from jaxpomdp.policy.controller import Controller
 
 # Graphviz reads backslash sequences and HTML entities inside a quoted label.
 _DOT_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+RARE = 0.005  # a drawing leaves out a random controller's less likely choices
 _LINE = 60  # characters in one line of a label
 _DOT_HEAD = """digraph policy {
   rankdir=LR;
@@ -22,7 +24,7 @@ _DOT_HEAD = """digraph policy {
 
 
 def to_dot(
-    model: Model, controller: Controller, *, labels: Any = None, min_probability: float = 0.005
+    model: Model, controller: Controller, *, labels: Any = None, min_probability: float = RARE
 ) -> str:
     """A controller as Graphviz DOT, without the nodes and edges that the start cannot reach.
 
@@ -31,22 +33,22 @@ def to_dot(
         min_probability: less likely actions and successors are left out too.
     """
     least = require_amount("min_probability", min_probability)
-    return dot(_diagram(model, controller, least), labels)
+    return dot(checked_diagram(model, controller, least), labels)
 
 
 def to_json(model: Model, controller: Controller, *, labels: Any = None) -> str:
     """A controller as JSON by name, which can be run without the model from its start."""
-    return named_json(_diagram(model, controller, 0.0), labels)
+    return named_json(checked_diagram(model, controller, 0.0), labels)
 
 
-def _diagram(model: Model, controller: Controller, least: float) -> Diagram:
+def checked_diagram(model: Model, controller: Controller, least: float) -> Diagram:
     require_model(model)
     source = "a Controller (for any other policy, use the methods of what jp.compact returns)"
     require_type("controller", controller, Controller, source)
     return Diagram.of_controller(model, controller, least)
 
 
-def _labels(given: Any, count: int) -> dict[int, str]:
+def checked_labels(given: Any, count: int) -> dict[int, str]:
     if given is None:
         return {}
     if not isinstance(given, Mapping):
@@ -58,59 +60,27 @@ def _labels(given: Any, count: int) -> dict[int, str]:
 
 
 def dot(diagram: Diagram, labels: Any) -> str:
-    model, texts = diagram.model, _labels(labels, diagram.num_nodes)
+    model, texts = diagram.model, checked_labels(labels, diagram.num_nodes)
     quoted = functools.cache(_quoted)
     lines, has_end = [_DOT_HEAD], False
 
-    def draw(source: str, arrows: dict[int | None, list[str]]) -> Iterator[str]:
+    def draw(source: str, arrows: Arrows) -> Iterator[str]:
         for target, causes in arrows.items():
             label = f" [label={quoted(*causes)}]" if any(causes) else ""
             yield f"  {source} -> {'end' if target is None else f'n{target}'}{label};"
 
-    lines += draw("start", _arrows(model, diagram.starts, ""))
+    lines += draw("start", arrows_of(model, diagram.starts, "", _name))
     for node, choices in diagram.nodes.items():
-        names = {action: _name(model.actions, action) for action in choices}
-        title = [_with_chance(names[action], choice.chance) for action, choice in choices.items()]
+        title, arrows = captions(model, choices, _name)
         note = map(printable, texts[node].splitlines()) if node in texts else ()
         lines.append(f"  n{node} [label={quoted(*title, *note)}];")
-        is_alike = all(
-            choice.edges == next(iter(choices.values())).edges for choice in choices.values()
-        )
-        arrows: dict[int | None, list[str]] = {}
-        for action, choice in list(choices.items())[: 1 if is_alike else None]:
-            for target, causes in _arrows(
-                model, choice.edges, "" if is_alike else names[action]
-            ).items():
-                arrows.setdefault(target, []).extend(causes)
         lines += draw(f"n{node}", arrows)
         has_end |= None in arrows
     return "\n".join([*lines, *["  end [shape=plaintext];"] * has_end, "}\n"])
 
 
-def _arrows(model: Model, edges: list[Edge], action: str) -> dict[int | None, list[str]]:
-    """The lines of text on the arrow to each target. They name only what makes a difference."""
-    by_observed: dict[int | None, dict[tuple[int | None, float], list[int | None]]] = {}
-    for observed, observation, target, chance in edges:
-        by_observed.setdefault(observed, {}).setdefault((target, chance), []).append(observation)
-    arrows: dict[int | None, list[str]] = {}
-    for observed, groups in by_observed.items():
-        place = _name(model.observed_states, observed) if len(by_observed) > 1 else ""
-        possible = len(set().union(*groups.values()))
-        for (target, chance), seen in groups.items():
-            names = [_name(model.observations, each) for each in seen if len(seen) < possible]
-            cause = ": ".join(filter(None, [action, place, ", ".join(names)]))
-            arrows.setdefault(target, []).append(_with_chance(cause, chance))
-    return arrows
-
-
-def _name(names: Names | None, index: int | None) -> str:
-    assert names is not None
-    assert index is not None
+def _name(names: Names, index: int) -> str:
     return printable(str(names[index]))
-
-
-def _with_chance(text: str, chance: float) -> str:
-    return text if chance == 1 else f"{text} ({chance:.3g})".lstrip()
 
 
 def _quoted(*lines: str) -> str:
@@ -123,7 +93,7 @@ def _quoted(*lines: str) -> str:
 
 
 def named_json(diagram: Diagram, labels: Any, value: float | None = None) -> str:
-    model, texts = diagram.model, _labels(labels, diagram.num_nodes)
+    model, texts = diagram.model, checked_labels(labels, diagram.num_nodes)
     observations, seen = (
         list(map(str, model.observations)),
         list(map(str, model.observed_states or ())),

@@ -1,0 +1,148 @@
+"""Boxes of text joined by labelled arrows."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
+from matplotlib.path import Path
+
+from jaxpomdp.plot import style
+from jaxpomdp.plot.layering import Layout, laid_out
+from jaxpomdp.plot.words import PLAIN, SMALL, width
+
+_LINE, _PADDING = 1.3 * SMALL, 5.0  # points
+_NOTE = SMALL - 1
+_LARGEST = np.array([11.0, 14.0])  # inches
+
+
+class Box(NamedTuple):
+    title: list[str]
+    notes: list[str]
+    action: int | None = None  # gives the colour; with none there is no frame
+
+
+class Arrow(NamedTuple):
+    source: int
+    target: int
+    label: str
+    weight: float = 1.0  # the line's width
+
+
+def draw(boxes: list[Box], arrows: list[Arrow], heading: str, sideways: bool, ax: Any) -> Axes:
+    """From box 0 downwards, or to the right. A new figure gets the size that the text needs; on
+    the caller's axes, the text shrinks to fit."""
+    way = -1 if sideways else 1
+    layout = laid_out(
+        [_box_size(box)[::way] for box in boxes],
+        [arrow[:2] for arrow in arrows],
+        [_label_size(arrow.label)[::way] for arrow in arrows],
+    )
+    centres, sizes = layout.centres[:, ::way], layout.sizes[:, ::way]
+    low, high = (centres - sizes / 2).min(axis=0) - 8, (centres + sizes / 2).max(axis=0) + 8
+    inches = np.maximum(high - low, (width(heading, SMALL + 1), 0)) / 72
+    inches *= min(1, *(_LARGEST / inches))
+    is_ours, ax = ax is None, style.axes_for(ax, tuple(inches + np.array([0.15, 0.55])))
+    scale = min(1.2, *((72 * inches if is_ours else style.extent(ax)) / (high - low)))
+    ax.set(xlim=(low[0], high[0]), ylim=(high[1], low[1]), aspect="equal")
+    ax.set_axis_off()
+    style.title(ax, heading)
+    text = {"ha": "center", "va": "center", "color": style.INK, **PLAIN}
+    for number, (box, centre, size) in enumerate(zip(boxes, centres, sizes, strict=False)):
+        if box.action is not None:
+            colours = {"fc": style.tint(box.action), "ec": style.stroke(box.action)["color"]}
+            frame = FancyBboxPatch(
+                centre - size / 2, *size, "round,pad=0,rounding_size=4", **colours
+            )
+            ax.add_patch(frame)
+        lines = [*box.title, *box.notes]
+        for row, line in enumerate(lines):
+            is_title = row < len(box.title)
+            font = {"fontsize": scale * (SMALL if is_title else _NOTE), "gid": f"box-{number}"}
+            place = centre[0], centre[1] + _LINE * (row - (len(lines) - 1) / 2)
+            ax.text(*place, line, weight="bold" if is_title else "normal", **font, **text)
+    for arrow, route, path in zip(arrows, layout.routes, _paths(layout), strict=True):
+        name = f"arrow-{arrow.source}-{arrow.target}"
+        look = {"color": "#555555", "linewidth": scale * arrow.weight, "mutation_scale": 10 * scale}
+        curve = Path(np.asarray(path.vertices)[:, ::way], path.codes)
+        ax.add_patch(FancyArrowPatch(path=curve, arrowstyle="-|>", gid=name, **look))
+        if arrow.label:
+            ground = {"facecolor": "white", "edgecolor": "none", "pad": scale}
+            ax.text(
+                *centres[route[1]], arrow.label, size=scale * _NOTE, bbox=ground, gid=name, **text
+            )
+    return ax
+
+
+def _box_size(box: Box) -> tuple[float, float]:
+    widths = [width(line, weight="bold") for line in box.title]
+    widths += [width(line, _NOTE) for line in box.notes]
+    return max(widths) + 2 * _PADDING + 4, len(widths) * _LINE + _PADDING
+
+
+def _label_size(label: str) -> tuple[float, float]:
+    return (width(label, _NOTE) + 4, 1.3 * _NOTE * (label.count("\n") + 1)) if label else (0, 0)
+
+
+def _paths(layout: Layout) -> list[Path]:
+    """Straight through each layer, and curved between them."""
+    centres, sizes, depths, routes = layout
+    ports, paths = _ports(layout), []
+    for number, route in enumerate(routes):
+        source, label, target = route[0], route[1], route[-1]
+        leaves = np.sign(centres[label, 1] - centres[source, 1])
+        arrives = np.sign(centres[target, 1] - centres[route[-2], 1])
+        start, end = ports[number, 0], ports[number, -1]
+        # Each straight stretch is a place across, and where it begins and ends along.
+        stretches = [
+            (start, *centres[source, 1] + leaves * np.array([sizes[source, 1], depths[source]]) / 2)
+        ]
+        if leaves == arrives:
+            for slot in route[1:-1]:
+                across, along = centres[slot]
+                stretches.append(
+                    (across, along - leaves * depths[slot] / 2, along + leaves * depths[slot] / 2)
+                )
+        else:  # it turns round in its label
+            across, along = centres[label]
+            side = np.copysign(max(sizes[label, 0] / 4, 4), end - start)
+            top = along - depths[label] / 2
+            stretches += [(across - side, top, along), (across + side, along, top)]
+        stretches.append(
+            (
+                end,
+                *centres[target, 1]
+                - arrives * np.array([depths[target] + 10, sizes[target, 1] + 1]) / 2,
+            )
+        )
+        paths.append(_joined(stretches))
+    return paths
+
+
+def _joined(stretches: list[tuple]) -> Path:
+    points, codes = [stretches[0][:2]], [Path.MOVETO]
+    for across, begin, end in stretches:
+        last_across, last = points[-1]
+        if len(points) > 1:
+            middle = (last + begin) / 2 if last != begin else last + 6 * (across != last_across)
+            points += [(last_across, middle), (across, middle), (across, begin)]
+            codes += [Path.CURVE4] * 3
+        points.append((across, end))
+        codes.append(Path.LINETO)
+    return Path(points, codes)
+
+
+def _ports(layout: Layout) -> dict[tuple[int, int], float]:
+    """Where each arrow leaves (0) and meets (-1) a box, across: spread out, and in order."""
+    sides: dict[tuple[int, bool], list[tuple[float, int, int]]] = {}
+    for number, route in enumerate(layout.routes):
+        for end, neighbour in (0, route[1]), (-1, route[-2]):
+            across, along = layout.centres[neighbour]
+            side = route[end], along > layout.centres[route[end], 1]
+            sides.setdefault(side, []).append((across, number, end))
+    ports = {}
+    for (box, _), ends in sides.items():
+        pitch = min(12, layout.sizes[box, 0] / (len(ends) + 0.5))
+        for place, (_, number, end) in enumerate(sorted(ends)):
+            ports[number, end] = layout.centres[box, 0] + pitch * (place - (len(ends) - 1) / 2)
+    return ports

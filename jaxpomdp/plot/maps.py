@@ -1,0 +1,144 @@
+"""An episode on the map of a grid problem."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle
+
+from jaxpomdp.domains.grids import OFF_MAP, Grid
+from jaxpomdp.errors import InputError, require_count
+from jaxpomdp.model import Model, require_model
+from jaxpomdp.model.structure import subset
+from jaxpomdp.plot import style
+from jaxpomdp.plot.episodes import Episode
+from jaxpomdp.plot.words import PLAIN, SMALL, named, shown, width
+
+_MOST_PANELS = 8
+_MOST_CELLS = 1 << 24
+_WALL = "#9a9a9a"
+_AGENT: dict[str, Any] = {"marker": "o", "color": style.COLOURS[1], "mec": "white"}
+_TARGET: dict[str, Any] = {"marker": "X", "color": style.INK, "mec": "white"}
+
+
+def _cells(what: str, given: Any, count: int) -> np.ndarray:
+    try:
+        cells = np.array(given).reshape(count, 2) if not count else np.array(given)
+    except ValueError:
+        cells = np.empty(0)
+    if cells.shape != (count, 2) or (count and cells.dtype.kind not in "iu"):
+        raise InputError(f"the grid's {what} must be {count} pairs of whole numbers: row, column.")
+    return cells.astype(np.int64)
+
+
+def _places(model: Model, what: str, given: Any) -> np.ndarray:
+    """[S, 2]"""
+    if isinstance(given, Mapping):
+        known = {model.states.index(state): cell for state, cell in given.items()}
+        given = [known.get(state, OFF_MAP) for state in range(model.num_states)]
+    places = _cells(what, given, model.num_states)
+    return np.where((places < 0).any(axis=1, keepdims=True), -1, places)
+
+
+class Map:
+    """A grid that has been checked against a model."""
+
+    def __init__(self, model: Model, grid: Grid) -> None:
+        require_model(model)
+        self._model, self._agent = model, _places(model, "agent", grid.agent)
+        self._target = None if grid.target is None else _places(model, "target", grid.target)
+        self._moving = self._agent if self._target is None else self._target
+        self._features = {
+            cell: subset("a feature", states, model.states)
+            for cell, states in grid.features.items()
+        }
+        self._marks, fixed = grid.marks, [*grid.features, *grid.marks]
+        cells = _cells("features and marks", fixed, len(fixed))
+        require_count("a feature's or a mark's row and column", int(cells.min(initial=0)), 0)
+        cells = np.concatenate([cells, self._agent, self._moving])
+        cells = cells[cells[:, 0] >= 0]
+        if not len(cells):
+            raise InputError("the grid puts no state on the map.")
+        self._first, (rows, columns) = cells.min(axis=0), (cells.max(axis=0) + 1).tolist()
+        require_count("the grid's number of cells", rows * columns, most=_MOST_CELLS)
+        self._is_wall = np.ones((rows, columns), bool)
+        self._is_wall[tuple(cells.T)] = False
+        whose = "agent" if self._target is None else "target"
+        self._meaning = (
+            shown(grid.meaning, 40) or f"P({'feature' if self._features else whose} here)"
+        )
+
+    def shades(self, belief: np.ndarray) -> np.ma.MaskedArray:
+        """[rows, columns], without the walls."""
+        shades, is_on = np.zeros(self._is_wall.shape), self._moving[:, 0] >= 0
+        for cell, states in self._features.items():
+            shades[cell] = belief[states].sum()
+        if not self._features:
+            np.add.at(shades, tuple(self._moving[is_on].T), belief[is_on])
+        return np.ma.masked_array(shades, self._is_wall)
+
+    def draw(self, told: Episode, ax: Any) -> np.ndarray:
+        """Evenly spaced steps, up to the last at which there is something to see."""
+        rows, columns = self._is_wall.shape - self._first
+        length = len(told.beliefs)
+        if told.states is not None:
+            length = 1 + np.flatnonzero(self._moving[told.states, 0] >= 0).max(initial=0)
+        count = min(length, _MOST_PANELS if ax is None else max(np.size(ax), 1))
+        across = 4 if columns < 1.5 * rows else 3 if columns < 4 * rows else 2
+        count = min(count, 6) if ax is None and across == 3 else count
+        side = 7.6 / across
+        size = side, side * min(0.9 * rows / columns, 2) + 0.3
+        panels = style.panels_for(ax, count, across, size)
+        times = np.linspace(length - 1, 0, count).round().astype(int)[::-1]
+        for panel, before, step in zip(panels, [0, *times], times, strict=False):
+            self._draw_step(panel, told, before, step)
+        style.colour_bar(panels[0].images[-1], list(panels), self._meaning, shrink=0.8, pad=0.02)
+        if told.states is not None:
+            entries = [(Line2D([], [], markersize=8, **_AGENT), "the agent, and its latest path")]
+            if self._target is not None:
+                entries.append((Line2D([], [], markersize=9, ls="", **_TARGET), "the target"))
+            style.legend_of_panels(panels, entries, ax is None)
+        return panels
+
+    def _draw_step(self, ax: Axes, told: Episode, before: int, step: int) -> None:
+        shades, (top, left) = self.shades(told.beliefs[step]), self._first - 0.5
+        bottom, right = np.array(shades.shape) - 0.5
+        ax.imshow(shades, **style.shading())
+        ax.set(facecolor=_WALL, xticks=[], yticks=[], xlim=(left, right), ylim=(bottom, top))
+        ax.spines[:].set_visible(True)
+        cell = min(style.extent(ax) / (right - left, bottom - top))  # in points
+        if cell > 6:
+            ax.hlines(np.arange(top, bottom), left, right, _WALL, linewidth=0.4)
+            ax.vlines(np.arange(left, right), top, bottom, _WALL, linewidth=0.4)
+        for row, column in self._features:
+            ax.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, color=style.INK))
+        heading, taken = f"step {step}", []
+        if told.states is not None and told.actions is not None:
+            heading += f": {named(self._model.actions, int(told.actions[step]))}"
+            taken = self._draw_truth(ax, told.states[before : step + 1], cell)
+        for (row, column), mark in self._marks.items():
+            text, ink = shown(mark, 6), "white" if shades[row, column] > 0.45 else style.INK
+            size = min(SMALL, 0.8 * cell, 0.85 * cell * SMALL / max(width(text), 1))
+            if (row, column) not in taken:
+                options = {"ha": "center", "va": "center_baseline", "color": ink, **PLAIN}
+                ax.text(column, row, text, fontsize=max(size, 4), zorder=5, **options)
+        style.title(ax, heading, fontsize=SMALL)
+
+    def _draw_truth(self, ax: Axes, states: np.ndarray, cell: float) -> list[tuple]:
+        """Gives the cells that now hold a marker."""
+        path, taken = self._agent[states], []
+        legs = np.stack([path[:-1], path[1:]], axis=1)  # [T, 2, 2]
+        is_walked = (np.abs(legs[:, 0] - legs[:, 1]) <= 1).all(axis=1) & (legs >= 0).all(
+            axis=(1, 2)
+        )
+        walked = list(legs[is_walked, :, ::-1])
+        ax.add_collection(LineCollection(walked, color=_AGENT["color"], linewidth=1.3, zorder=3))
+        for name, places, look in ("agent", self._agent, _AGENT), ("target", self._target, _TARGET):
+            if places is not None and places[states[-1], 0] >= 0:
+                taken.append(tuple(places[states[-1]].tolist()))
+                size = np.clip(0.6 * cell, 5, 11) * (1 if len(set(taken)) == len(taken) else 0.7)
+                ax.plot(*taken[-1][::-1], markersize=size, zorder=4, gid=name, **look)
+        return taken
