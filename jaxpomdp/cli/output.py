@@ -3,18 +3,17 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxpomdp.cli import STARTED
-from jaxpomdp.display.progress import status_line
-from jaxpomdp.display.text import AtLeast, AtMost, aligned, bounds_text  # noqa: F401
+from jaxpomdp.display.text import aligned
 
 if TYPE_CHECKING:
     from jaxpomdp import Simulation
 
 
 class Result(NamedTuple):
+    """What a command gives back to be printed."""
+
     summary: dict[str, Any]
     details: dict[str, Any] | None = None  # in JSON only
     text: str | None = None  # printed in place of the summary
@@ -39,11 +38,11 @@ def print_result(result: Result, as_json: bool) -> None:
     if as_json:
         print(json.dumps(result.summary | (result.details or {}), allow_nan=False))
         return
-    if result.text is not None:
-        encoding = sys.stdout.encoding or "utf-8"  # names may hold what it cannot
-        print(result.text.encode(encoding, "backslashreplace").decode(encoding))
-        return
-    print(*aligned({key: _shown(value) for key, value in result.summary.items()}), sep="\n")
+    text = result.text
+    if text is None:
+        text = "\n".join(aligned({key: _shown(value) for key, value in result.summary.items()}))
+    encoding = sys.stdout.encoding or "utf-8"  # names may hold what it cannot
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _shown(value: object) -> str:
@@ -53,9 +52,3 @@ def _shown(value: object) -> str:
 def print_progress(line: str) -> None:
     with contextlib.suppress(OSError):  # a reader that left must not cost the work
         print(line, file=sys.stderr)
-
-
-@contextlib.contextmanager
-def live_progress() -> Iterator[None]:
-    with status_line("loading", None, STARTED):
-        yield

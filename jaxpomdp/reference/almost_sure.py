@@ -8,12 +8,15 @@ Support = frozenset[Hashable]
 
 
 class Game(NamedTuple):
+    """The (signal, next state) pairs that each state and action may lead to."""
+
     edges: dict[Any, dict[int, set[tuple[Any, Any]]]]  # state: allowed action: (signal, next state)
     starts: list[Support]  # one for each signal at the start
     priority: Callable[[Any], int]
 
 
 def closure(roots: Iterable[Any], following: Callable[[Any], Iterable[Any]]) -> set[Any]:
+    """All that the roots can lead to, themselves included."""
     seen = set(roots)
     waiting = list(seen)
     while waiting:
@@ -24,15 +27,18 @@ def closure(roots: Iterable[Any], following: Callable[[Any], Iterable[Any]]) -> 
 
 
 def updates(game: Game, support: Support, action: int) -> dict[Any, Support]:
+    """The next support, for each signal that can be seen."""
     outcomes = {outcome for state in support for outcome in game.edges[state][action]}
     return {z: frozenset(t for seen, t in outcomes if seen == z) for z, _ in outcomes}
 
 
 def actions(game: Game, support: Support) -> list[int]:
+    """The allowed ones, which are the same in every state of a support."""
     return list(game.edges[next(iter(support))])
 
 
 def supports(game: Game) -> set[Support]:
+    """Those that the starts can lead to."""
     return closure(
         game.starts, lambda b: (c for a in actions(game, b) for c in updates(game, b, a).values())
     )
@@ -80,6 +86,7 @@ def mdp_wins(successors: list[list[set[int]]], priorities: list[int], node: int)
 
 
 def is_strongly_revealing(game: Game) -> bool:
+    """Whether each reachable move has a signal that can only mean the state it reached."""
     states = set().union(*supports(game))
     edges = {(s, a, z, t) for s in states for a, found in game.edges[s].items() for z, t in found}
 

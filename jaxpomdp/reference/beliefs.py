@@ -6,6 +6,8 @@ import numpy as np
 
 
 class Dense(NamedTuple):
+    """A model as plain float64 arrays, with the reward always maximised."""
+
     transition: np.ndarray  # [A, S, S']
     observation: np.ndarray  # [A, S', Z]
     reward: np.ndarray  # [A, S]
@@ -14,16 +16,19 @@ class Dense(NamedTuple):
 
 
 def predict(model: Dense, belief: np.ndarray, action: int) -> np.ndarray:
+    """[S] the next state's distribution, from an [S] belief."""
     return belief @ model.transition[action]
 
 
 def observation_probabilities(model: Dense, belief: np.ndarray, action: int) -> np.ndarray:
+    """[Z] the chance of each observation, from an [S] belief."""
     return predict(model, belief, action) @ model.observation[action]
 
 
 def update(
     model: Dense, belief: np.ndarray, action: int, observation: int
 ) -> tuple[np.ndarray, float]:
+    """The [S] posterior and the evidence; both are zero after an impossible observation."""
     joint = predict(model, belief, action) * model.observation[action, :, observation]
     evidence = joint.sum()
     return (joint / evidence if evidence > 0 else joint), evidence
@@ -42,6 +47,7 @@ def successors(model: Dense, belief: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def belief_reward(model: Dense, belief: np.ndarray, action: int) -> float:
+    """The expected immediate reward at an [S] belief."""
     return belief @ model.reward[action]
 
 

@@ -50,6 +50,7 @@ def fib(model: Dense) -> np.ndarray:
 
 
 def tib(model: Dense, belief: np.ndarray) -> float:
+    """The value at an [S] belief if each state were seen two steps late."""
     states = len(belief)
     posteriors, chances = map(
         np.array, zip(*(successors(model, b) for b in np.eye(states)), strict=True)

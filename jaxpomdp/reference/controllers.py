@@ -8,6 +8,8 @@ from jaxpomdp.reference.beliefs import Dense
 
 
 class Machine(NamedTuple):
+    """A controller in which every choice is a distribution."""
+
     actions: np.ndarray  # [K, S, A] chances, which depend on the state only by what is allowed
     successors: np.ndarray  # [K, A, Z, K]
     start: np.ndarray  # [K, S] the chance of each first node, given the state
@@ -28,6 +30,7 @@ def occupancy(model: Dense, machine: Machine) -> np.ndarray:
 
 
 def value(model: Dense, machine: Machine) -> float:
+    """The expected discounted reward from the model's start."""
     return float((occupancy(model, machine) * model.reward.T).sum())
 
 

@@ -8,6 +8,8 @@ from jaxpomdp.reference.beliefs import Dense, successors
 
 
 class Observed(NamedTuple):
+    """A model with its observed states, allowed actions and terminal states."""
+
     dense: Dense  # in which terminal states and actions not allowed stay put, with no reward
     observed: np.ndarray  # [S]
     allowed: np.ndarray  # [A, S] bool
