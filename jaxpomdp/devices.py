@@ -4,8 +4,9 @@ Every process runs the same program on the same host arrays, and the devices sha
 `mesh` of None stands for the one default device, so callers need no case for it.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -18,6 +19,7 @@ from jaxpomdp.errors import InputError, require_count
 Devices: TypeAlias = int | Sequence[Any] | None
 Axes: TypeAlias = tuple[int | None, ...]
 AXIS = "devices"  # the mesh's one axis, for collectives such as `jax.lax.pmax(x, AXIS)`
+_MESSAGE_BYTES = 2048
 
 
 def mesh_of(devices: Devices) -> Mesh | None:
@@ -203,6 +205,25 @@ def from_each(mesh: Mesh | None, value: Any) -> np.ndarray:
         return rows
     as_bytes = rows.reshape(len(rows), -1).view(np.uint8)
     return np.ascontiguousarray(fetch(split(mesh, as_bytes))).view(rows.dtype).reshape(rows.shape)
+
+
+@contextlib.contextmanager
+def failing_together(mesh: Mesh | None) -> Iterator[None]:
+    """Bad input, or a lack of memory, on any process raises on all, or the rest would wait for it.
+
+    All must run the block, and it must hold no collective that a failure could skip.
+    """
+    fault: Exception | None = None
+    try:
+        yield
+    except (InputError, MemoryError) as error:
+        fault = error
+    text = "" if fault is None else str(fault) or "out of memory."
+    messages = from_each(mesh, np.array(text.encode(errors="replace"), f"S{_MESSAGE_BYTES}"))
+    if fault is not None:
+        raise fault
+    for message in filter(None, messages):
+        raise InputError(f"on another process: {message.decode(errors='replace')}")
 
 
 def free_bytes(mesh: Mesh | None) -> int | None:

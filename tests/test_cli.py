@@ -8,7 +8,7 @@ import pytest
 from commands import result
 
 import jaxpomdp as jp
-from jaxpomdp.cli.output import AtLeast, AtMost
+from jaxpomdp.display.text import AtLeast, AtMost
 
 COSTLY = """discount: 0.5
 values: cost
@@ -63,12 +63,11 @@ def test_solve_verify_and_simulate_a_cost_model(run):
     }
 
 
-def test_solve_shows_progress_and_saves_by_default(run, tmp_path):
+def test_solve_is_quiet_in_a_pipe_and_saves_by_default(run, tmp_path):
     code, out, err = run("solve tiger --discount 0.75")
     assert code == 0
     assert "lower      1.9334" in out
-    assert "lower" in err
-    assert "upper" in err
+    assert err == ""
     assert run("verify tiger tiger.policy.npz --discount 0.75")[1].startswith("guaranteed  1.9334")
     assert result(run, "solve tiger --max-rounds 0")["policy"] == "tiger.2.policy.npz"
     assert "its discount is 0.75, not 0.95" in run("verify tiger tiger.policy.npz")[2]
@@ -130,7 +129,7 @@ def test_ctrl_c_saves_a_policy_and_a_kill_keeps_the_old_one(tmp_path, sent):
     output = tmp_path / "p.npz"
     output.write_text("precious")
     command = [sys.executable, "-c", INTERRUPTIBLE_MAIN, "solve", "maze:9", "--time=99", "--json"]
-    command += ["-o", output]
+    command += ["-o", output, "--progress"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:

@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from jaxpomdp.cli import commands, converting, deciding, planning
+import jaxpomdp as jp
+from jaxpomdp.cli import commands, converting, deciding, hosts, planning, plotting
 from jaxpomdp.cli.benchmarking import benchmark
 from jaxpomdp.errors import InputError, printable
 
@@ -20,8 +21,19 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{printable(message)}; see {self.prog} --help.")
 
 
+class _Version(argparse.Action):
+    """argparse's own would look the version up for every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        print(f"jaxpomdp {jp.__version__}")
+        parser.exit()
+
+
 def parse() -> argparse.Namespace:
     parser = _Parser(prog="jaxpomdp", description="Solve POMDPs, with certified bounds.")
+    parser.add_argument(
+        "--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="print the version"
+    )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Callable, models: int | str = 1) -> Callable[..., Any]:
@@ -47,8 +59,12 @@ def parse() -> argparse.Namespace:
     add("--resume", metavar="FILE", help="go on from a checkpoint or a policy")
     add("--checkpoint", metavar="FILE", help="default: beside the policy, if --time is over 120")
     add("--checkpoint-every", type=float, default=60, metavar="S", help="default: 60")
+    progress = "a line a second in a pipe too; or none at all"
+    add("--progress", action=argparse.BooleanOptionalAction, help=progress)
+    hosts.add_flags(add)
 
     add = command(commands.simulate)
+    add("positional_policy", metavar="POLICY", nargs="?", help="the same as --policy")
     add("--policy", help="a .npz, .alpha, .pg or .policy file, or qmdp or most-likely-state")
     add("--episodes", type=int, metavar="N", help="default: 1000, or fewer with --planner")
     add("--steps", type=int, metavar="T", help="in each episode; the default follows the discount")
@@ -56,12 +72,14 @@ def parse() -> argparse.Namespace:
     add("--true-model", metavar="MODEL", help="the world to run in, if it is not the assumed one")
     add("--seed", type=int, default=0, metavar="N")
     planning.add_flags(add)
+    hosts.add_flags(add)
 
     add = command(commands.verify)
     add("policy", metavar="POLICY", help="a file from solve")
 
     converting.add_flags(command(converting.convert, models=0))
     deciding.add_flags(command(deciding.decide))
+    plotting.add_flags(command(plotting.plot))
 
     add = command(benchmark, models="+")
     add("-o", "--output", default="benchmark.csv", metavar="CSV", help="default: benchmark.csv")

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import jaxpomdp as jp
-from jaxpomdp.cli import STARTED
-from jaxpomdp.cli.output import AtLeast, AtMost, Result, live_progress, simulation_result
-from jaxpomdp.cli.planning import simulate_planner
+from jaxpomdp.cli import STARTED, hosts, planning
+from jaxpomdp.cli.output import Result, print_progress, simulation_result
+from jaxpomdp.display.progress import status_line
+from jaxpomdp.display.text import AtLeast, AtMost
 from jaxpomdp.errors import InputError, file_error, require_amount
+from jaxpomdp.formats.extensions import FOREIGN_POLICIES, extension
 from jaxpomdp.saving import is_same_file, require_writable
 
 _LONG_SOLVE = 120  # seconds
@@ -55,23 +57,30 @@ def solve(
         output = _free_name(name.replace(":", "-").replace(",", "-"), "policy")
     if checkpoint is None and time_limit is not None and time_limit > _LONG_SOLVE:
         checkpoint = _free_name(output.removesuffix(".npz").removesuffix(".policy"), "checkpoint")
-    for kind, path in ("policy", output), ("checkpoint", checkpoint):
-        if path is not None:
-            require_writable(path)
-            if is_same_file(source, path):
-                raise file_error(path, f"the {kind} would overwrite the model.")
-    if checkpoint is not None and os.path.realpath(checkpoint) == os.path.realpath(output):
-        raise file_error(output, "the policy would overwrite the checkpoint.")
     settings.update(memory=gigabytes(memory), checkpoint=checkpoint)
-    with live_progress() as show:
-        horizon = horizon_for(settings["resume"], horizon)
-        model = jp.load(source, discount=discount, horizon=horizon, discounted=True)
-        solver = jp.solve  # imported before the clock is read
-        start_up = time.perf_counter() - STARTED
-        if time_limit is not None:
-            time_limit = max(0.0, require_amount("--time", time_limit) - start_up)
-        solution = solver(model, time_limit=time_limit, callback=show, **settings)
-    jp.save_policy(output, model, solution.policy)
+    with hosts.joined(settings) as (devices, is_leader, together):
+        progress = settings.pop("progress")
+        with status_line("loading", progress if is_leader else False, STARTED):
+            with together():
+                if is_leader:
+                    _require_places(source, output, checkpoint)
+                horizon = horizon_for(settings["resume"], horizon)
+                model = jp.load(source, discount=discount, horizon=horizon, discounted=True)
+            solver = jp.solve  # imported before the clock is read
+            start_up = time.perf_counter() - STARTED
+            if time_limit is not None:
+                time_limit = max(0.0, require_amount("--time", time_limit) - start_up)
+            if devices is not None:
+                settings["devices"] = devices
+            solution = solver(model, time_limit=time_limit, **settings)
+        with together():
+            if is_leader:
+                jp.save_policy(output, model, solution.policy)
+    if is_leader and extension(output) in FOREIGN_POLICIES:
+        print_progress(
+            f"note: this is jaxpomdp's own format, which verify needs; for a {extension(output)} "
+            "file that other tools read, use jaxpomdp convert."
+        )
     summary = {
         "lower": AtLeast(solution.lower),
         "upper": AtMost(solution.upper),
@@ -84,7 +93,7 @@ def solve(
     } | ({"checkpoint": checkpoint} if checkpoint else {})
     details = {
         "device": solution.device,
-        "devices": 1,
+        "devices": solution.devices,
         "compile_seconds": solution.compile_seconds,
         "rounds": solution.rounds,
         "backups": solution.backups,
@@ -93,6 +102,16 @@ def solve(
         "trace": [[start_up + seconds, *bounds] for seconds, *bounds in solution.trace],
     }
     return Result(summary, details)
+
+
+def _require_places(source: str, output: str, checkpoint: str | None) -> None:
+    for kind, path in ("policy", output), ("checkpoint", checkpoint):
+        if path is not None:
+            require_writable(path)
+            if is_same_file(source, path):
+                raise file_error(path, f"the {kind} would overwrite the model.")
+    if checkpoint is not None and os.path.realpath(checkpoint) == os.path.realpath(output):
+        raise file_error(output, "the policy would overwrite the checkpoint.")
 
 
 def gigabytes(memory: float | None) -> float | None:
@@ -110,42 +129,63 @@ def simulate(
     source: str,
     discount: float | None,
     horizon: int | None,
+    positional_policy: str | None,
     policy: str | None,
     episodes: int | None,
     steps: int | None,
     stop_at: str,
     true_model: str | None,
     seed: int,
-    **planning: Any,
+    planner: str | None,
+    **flags: Any,
 ) -> Result:
     """Estimate the discounted return of a policy, or of an online planner."""
+    if None not in (policy, positional_policy):
+        raise InputError("give POLICY or --policy, not both.")
+    policy = positional_policy if policy is None else policy
     words = [word.strip() for word in stop_at.split(",") if word.strip()]
     states = [int(word) if word.isdecimal() else word for word in words]
-    horizon = horizon_for(policy, horizon)
-    if planning["planner"] is not None:
-        given = source, discount, horizon, policy, episodes, steps, states, true_model, seed
-        return simulate_planner(*given, **planning)
-    if policy is None or any(value is not None for value in planning.values()):
-        raise InputError("give --policy FILE; or --planner pomcp, which the planner's flags need.")
-    model = jp.load(source, discount=discount, horizon=horizon, discounted=steps is None)
+    sources = [source, true_model] if true_model else [source]
+    with hosts.joined(flags) as (devices, _, together):
+        given = {name: value for name, value in flags.items() if value is not None}
+        with together():
+            changes: dict[str, Any] = {
+                "discount": discount,
+                "horizon": horizon_for(policy, horizon),
+            }
+            if planner is not None:
+                load, usual = planning.loader(sources, policy, bool(states)), planning.EPISODES
+                model = load(source, **changes)
+                chosen = planning.planner(model, policy, given)
+            elif policy is not None and not given:
+                load, usual = jp.load, 1000
+                model = jp.load(source, **changes, discounted=steps is None)
+                chosen = _policy(policy, model)
+            else:
+                raise InputError(
+                    "give --policy FILE; or --planner pomcp, which the planner's flags need."
+                )
+            world = load(true_model, **changes) if true_model else None
+        simulation = jp.simulate(
+            seed,
+            model,
+            chosen,
+            episodes=usual if episodes is None else episodes,
+            steps=steps,
+            stop_at=states,
+            true_model=world,
+            devices=devices,
+        )
+    return simulation_result(simulation, getattr(model, "objective", "reward"))
+
+
+def _policy(name: str, model: "jp.Model") -> Any:
     baselines = {"qmdp": jp.baselines.qmdp, "most-likely-state": jp.baselines.most_likely_state}
-    if os.path.exists(policy):
-        chosen: object = jp.import_policy(policy, model)
-    elif policy in baselines:
-        chosen = baselines[policy](model)
-    else:
-        raise file_error(policy, f"no such file; the baselines are {' and '.join(baselines)}.")
-    world = jp.load(true_model, discount=discount, horizon=horizon) if true_model else None
-    simulation = jp.simulate(
-        seed,
-        model,
-        chosen,
-        episodes=1000 if episodes is None else episodes,
-        steps=steps,
-        stop_at=states,
-        true_model=world,
-    )
-    return simulation_result(simulation, model.objective)
+    if os.path.exists(name):
+        return jp.import_policy(name, model)
+    if name not in baselines:
+        raise file_error(name, f"no such file; the baselines are {' and '.join(baselines)}.")
+    return baselines[name](model)
 
 
 def verify(source: str, discount: float | None, horizon: int | None, policy: str) -> Result:

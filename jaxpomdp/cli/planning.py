@@ -6,10 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jaxpomdp as jp
-from jaxpomdp.cli.output import Result, simulation_result
 from jaxpomdp.errors import InputError, file_error
 
-_EPISODES = 100
+EPISODES = 100
 _LEAVES = "qmdp", "rollouts"
 _ROCKS = re.compile(r"rocksample:(\s*[0-9]{1,18}\s*(?:,\s*[0-9]{1,18}\s*){1,2})")
 _SHIPS = re.compile(r"battleship(?::(\s*[0-9]{1,18}\s*(?:,\s*[0-9]{1,18}\s*)*))?")
@@ -20,7 +19,7 @@ def add_flags(add: Callable[..., Any]) -> None:
         "--planner",
         choices=["pomcp"],
         help="plan each step online; MODEL may then be battleship[:SIZE[,LENGTH,...]], and "
-        f"--policy gives the leaves: a file, qmdp or rollouts; {_EPISODES} episodes by default",
+        f"--policy gives the leaves: a file, qmdp or rollouts; {EPISODES} episodes by default",
     )
     add("--simulations", type=int, metavar="N", help="the planner's, for each step (2000)")
     add("--step-time", type=float, metavar="S", help="or its seconds for each step")
@@ -29,42 +28,23 @@ def add_flags(add: Callable[..., Any]) -> None:
     add("--particles", type=int, metavar="N", help="in the belief of a generative model (2048)")
 
 
-def simulate_planner(
-    source: str,
-    discount: float | None,
-    horizon: int | None,
-    policy: str | None,
-    episodes: int | None,
-    steps: int | None,
-    stop_at: list[str | int],
-    true_model: str | None,
-    seed: int,
-    planner: str = "pomcp",
-    step_time: float | None = None,
-    **flags: Any,
-) -> Result:
-    """Estimate the discounted return of planning each step."""
-    needs_tables = bool(stop_at) or policy not in (None, "rollouts")
-    sources = [source, true_model] if true_model else [source]
+def loader(sources: list[str], policy: str | None, has_stops: bool) -> Callable[..., Any]:
+    """What loads the models: as simulators where all can be, and nothing needs their tables."""
+    needs_tables = has_stops or policy not in (None, "rollouts")
     is_generative = not needs_tables and all(map(_names_generative, sources))
     if not is_generative and any(_names_generative(s) and _SHIPS.fullmatch(s) for s in sources):
         raise InputError(
             "battleship has no tables, so it takes no --stop-at, no --policy but rollouts, and "
             "only another battleship as --true-model."
         )
-    load: Any = _generative if is_generative else jp.load
-    model, *true = (load(name, discount=discount, horizon=horizon) for name in sources)
-    settings = {name: value for name, value in flags.items() if value is not None}
-    simulation = jp.simulate(
-        seed,
-        model,
-        jp.POMCP(seconds=step_time, leaves=_leaves(policy, model), **settings),
-        episodes=_EPISODES if episodes is None else episodes,
-        steps=steps,
-        stop_at=stop_at,
-        true_model=true[0] if true else None,
-    )
-    return simulation_result(simulation, "reward" if is_generative else model.objective)
+    return _generative if is_generative else jp.load
+
+
+def planner(model: Any, policy: str | None, flags: dict[str, Any]) -> "jp.POMCP":
+    """From those of `add_flags`' flags that were given."""
+    names = {"step_time": "seconds"}
+    settings = {names.get(name, name): value for name, value in flags.items()}
+    return jp.POMCP(leaves=_leaves(policy, model), **settings)
 
 
 def _names_generative(source: str) -> bool:

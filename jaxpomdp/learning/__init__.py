@@ -6,6 +6,7 @@ from jaxpomdp.learning.plans import Plan, StateValues
 from jaxpomdp.learning.point_based import pbvi
 from jaxpomdp.learning.stacking import stack
 from jaxpomdp.learning.state_based import qmdp, value_iteration
+from jaxpomdp.learning.sweeping import sweep
 
 __all__ = [
     "Fit",
@@ -15,6 +16,7 @@ __all__ = [
     "pbvi",
     "qmdp",
     "stack",
+    "sweep",
     "unconstrain",
     "value_iteration",
 ]

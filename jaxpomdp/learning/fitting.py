@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpomdp.arrays import Array, is_traced
+from jaxpomdp.arrays import Array, contract, is_traced
 from jaxpomdp.errors import InputError, require_amount, require_count
 from jaxpomdp.filtering import forward, prepared
 from jaxpomdp.learning.parameters import DISTRIBUTIONS, Part, chosen_parts, with_tables
@@ -20,6 +20,12 @@ _GROWTH = 1.5  # of the stride, after a step that paid
 
 
 class Fit(NamedTuple):
+    """A fitted `model`, at a local optimum if `converged`.
+
+    `log_likelihood`, [], is of all the episodes. `reward_noise`, [A], is the standard deviation of
+    logged rewards about their mean, or None.
+    """
+
     model: Model
     log_likelihood: Any  # [] of all the episodes
     reward_noise: Array | None  # [A] the standard deviation of logged rewards about their mean
@@ -153,10 +159,9 @@ class _Problem(NamedTuple):
 
     def _by_action(self, rows: jax.Array) -> jax.Array:
         """[..., T, S] summed to [A, S]."""
-        actions = self.log.steps.actions.ravel()
-        return jax.ops.segment_sum(
-            rows.reshape(-1, rows.shape[-1]), actions, len(self.model.reward)
-        )
+        # A product, since a GPU is slow to add every step's row to the same few.
+        taken = jax.nn.one_hot(self.log.steps.actions.ravel(), len(self.model.reward))
+        return contract("na,ns->as", taken, rows.reshape(-1, rows.shape[-1]))
 
     def _noise(self, tables: dict[str, jax.Array], states: jax.Array) -> jax.Array:
         if self.reward_noise is not None:

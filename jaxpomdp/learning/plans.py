@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 from jaxpomdp.arrays import Array, contract, is_traced
 from jaxpomdp.backups import Mixture, best_vectors, lawful_actions, soften
+from jaxpomdp.display.phrases import number
+from jaxpomdp.display.summaries import Summarised, Summary
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Names, checks
 from jaxpomdp.model.core import Objective, sign_of
@@ -26,6 +28,7 @@ class Report:
 
     @staticmethod
     def of_horizon(steps: int, values: jax.Array) -> "Report":
+        """That of `steps` backups, which have converged if the values are finite."""
         return Report(
             converged=jnp.isfinite(values).all(),
             cycled=jnp.bool(False),
@@ -37,7 +40,11 @@ class Report:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class StateValues(Report):
-    """The fully observed problem. With a horizon, each array has a first axis: the step, from 0."""
+    """The fully observed problem. With a horizon, each array has a first axis: the step, from 0.
+
+    `values` and `policy` are [S], `q_values` [A, S] and `log_probabilities` [S, A]. `converged`,
+    `residual` and `iterations` tell how the iteration ended.
+    """
 
     values: jax.Array  # [S]
     q_values: jax.Array  # [A, S]; infinitely bad where the action is not allowed
@@ -47,7 +54,7 @@ class StateValues(Report):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Plan(Report):
+class Plan(Summarised, Report):
     """Soft Q-values over beliefs, and the policy that is their softmax.
 
     Methods take [..., S] beliefs. With a horizon they need `steps_left`, which is one integer.
@@ -60,9 +67,14 @@ class Plan(Report):
     horizon: int | None = dataclasses.field(metadata={"static": True})
     objective: Objective = dataclasses.field(metadata={"static": True})
 
-    def __repr__(self) -> str:
-        shown = "temperature", "horizon", "converged", "cycled", "residual", "iterations"
-        return f"Plan({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
+    def _summary(self) -> Summary:
+        shown = "converged", "cycled", "residual", "iterations"
+        rows: dict[str, object] = {name: number(getattr(self, name)) for name in shown}
+        temperature = number(0 if self.temperature is None else self.temperature)
+        return Summary(
+            f"temperature {temperature}, converged {rows.pop('converged')}",
+            {"horizon": self.horizon} | rows,
+        )
 
     def value(self, belief: Any, steps_left: Any = None) -> jax.Array:
         """[...] the soft value, which counts the temperature times the entropy as a gain."""

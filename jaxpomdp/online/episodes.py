@@ -22,6 +22,7 @@ from jaxpomdp.online.worlds import GenerativeWorlds, TabularWorlds, resets
 from jaxpomdp.simulation import Simulation, Trajectories
 from jaxpomdp.simulation.batching import run_episodes
 from jaxpomdp.simulation.dice import Dice
+from jaxpomdp.simulation.episodes import Records
 from jaxpomdp.simulation.outcomes import Outcomes, discount_of
 from jaxpomdp.simulation.runs import (
     MAX_EPISODES,
@@ -42,7 +43,7 @@ def simulate(
     steps: int | None,
     stop_at: Any,
     true_model: Any,
-    records: bool,
+    records: Records,
     devices: Devices,
 ) -> Simulation:
     true = model if true_model is None else true_model
@@ -58,8 +59,9 @@ def simulate(
         state = jax.eval_shape(resets, true, np.zeros(1, np.uint32))[0]
         numbers = sum(leaf.size for leaf in jax.tree.leaves(state))
     steps = episode_steps(true, steps)
-    if records:
-        require_recordable(episodes, steps, numbers)
+    if records.steps:
+        is_kept = records.beliefs or not isinstance(model, Model)
+        require_recordable(episodes, steps, numbers * is_kept)
     if episodes > 1 and settings.batch != 1:  # or a device with one episode would search otherwise
         settings = dataclasses.replace(settings, width=settings.width or 1)
     problem, given_up = _placed(mesh, prepare()), threading.Event()
@@ -113,7 +115,7 @@ def _run(
     horizon: int | None,
     true: Any,
     steps: int,
-    records: bool,
+    records: Records,
     given_up: threading.Event,
 ) -> Outcomes:
     """One batch. Each step is a whole search, so unlike a policy's steps they go by the host."""
@@ -123,7 +125,7 @@ def _run(
         is_live = ~worlds.ended
         if time and (given_up.is_set() or not is_live.any()):
             break
-        before: tuple[Any, Any] = worlds.states, worlds.exact_beliefs
+        before: tuple[Any, Any] = worlds.states, worlds.exact_beliefs if records.beliefs else None
         actions = searcher.decide(worlds.beliefs, worlds.legal(), horizon and horizon - time).action
         step = worlds.step(actions)
         if time + 1 < steps and not worlds.ended.all():
@@ -131,7 +133,7 @@ def _run(
         returns += np.where(is_live, discount**time * step.rewards, 0)
         lengths += is_live
         surprises += step.surprises & is_live
-        if records:
+        if records.steps:
             row = Trajectories(*before, actions, step.observations, step.rewards)
             rows.append(jax.tree.map(lambda column: np.asarray(column)[None], row))
     return Outcomes.of(true, steps, returns, worlds.final_rewards(), lengths, surprises, rows)

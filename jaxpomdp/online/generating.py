@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxpomdp.display.phrases import listed, number
+from jaxpomdp.display.summaries import Summarised, Summary
+from jaxpomdp.display.text import counted
 from jaxpomdp.errors import InputError, require_count, require_type
 from jaxpomdp.model import Model, Names
 from jaxpomdp.model.limits import MAX_ACTIONS
@@ -31,7 +34,7 @@ class Outcome(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Generative:
+class Generative(Summarised):
     """A POMDP as JAX functions of one state, made by `jaxpomdp.generative`. It is a pytree."""
 
     reset: Partial
@@ -50,11 +53,18 @@ class Generative:
 
     @property
     def num_actions(self) -> int:
+        """A, whether or not all are legal in a state."""
         return len(self.actions)
 
-    def __repr__(self) -> str:
-        horizon = "" if self.horizon is None else f", horizon={self.horizon}"
-        return f"Generative(actions={self.num_actions}, discount={self.discount}{horizon})"
+    def _summary(self) -> Summary:
+        horizon = "" if self.horizon is None else f", horizon {self.horizon:,}"
+        axes = (names for names in (self.actions, self.observations) if names and names.labels)
+        rows: dict[str, object] = {f"{names.kind}s": listed(names) for names in axes}
+        rows["functions"] = ", ".join(
+            name for name in _FUNCTIONS if getattr(self, name) is not None
+        )
+        actions = counted(self.num_actions, "action")
+        return Summary(f"{actions}, discount {number(self.discount)}{horizon}", rows)
 
     def replace(self, **changes: Any) -> "Generative":
         """A copy with some of `jaxpomdp.generative`'s arguments changed. None drops a function."""

@@ -21,6 +21,8 @@ _REPLAYED_STEPS, _LEAST_REPLAYS = 1000, 3  # before an observation is given up
 
 
 class Particles(NamedTuple):
+    """A belief as N `states`, a pytree with a leading axis [N], and [N] `weights` summing to 1."""
+
     states: Any  # a state's pytree, with a leading axis [N]
     weights: Any  # [N] summing to 1
 

@@ -21,6 +21,7 @@ from jaxpomdp.online.settings import Settings
 from jaxpomdp.policy.agent import Agent
 from jaxpomdp.policy.drivers import Planner
 from jaxpomdp.simulation import Simulation
+from jaxpomdp.simulation.episodes import Records
 from jaxpomdp.simulation.runs import entropy_of
 
 
@@ -77,12 +78,14 @@ class POMCP(Settings, Planner):
         stop_at: Any = (),
         true_model: Model | Generative | None = None,
         trajectories: bool = False,
+        beliefs: bool = True,
         devices: Devices = None,
     ) -> Simulation:
         """For `jaxpomdp.simulate`."""
         prepare = functools.partial(self._problem, model)
+        records = Records(bool(trajectories), bool(trajectories and beliefs))
         return simulating.simulate(
-            key, model, self, prepare, episodes, steps, stop_at, true_model, trajectories, devices
+            key, model, self, prepare, episodes, steps, stop_at, true_model, records, devices
         )
 
     def _problem(self, model: Model | Generative) -> Problem:

@@ -14,7 +14,11 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from jaxpomdp.devices import device_count, spread
+from jaxpomdp.display.phrases import named
+from jaxpomdp.display.summaries import Summarised, Summary
+from jaxpomdp.display.text import counted
 from jaxpomdp.errors import InputError
+from jaxpomdp.model import Names
 from jaxpomdp.online import search, tree
 from jaxpomdp.online.fusing import as_one_kernel
 from jaxpomdp.online.generating import MAX_STEPS, Generative
@@ -26,6 +30,7 @@ from jaxpomdp.online.tree import Tree
 _FIRST_SHARE, _LATER_SHARE = 0.15, 0.7  # of the time left, that one call aims to fill
 _NEARLY_OUT = 0.04  # of the time
 _CAUTION = 0.5  # standard errors taken off each value before the root's action is chosen
+_ACTIONS_SHOWN = 12  # in a summary: the most visited
 
 Result = TypeVar("Result")
 
@@ -35,12 +40,12 @@ class Problem(NamedTuple):
     drawing: Partial  # belief, steps left -> a function from a seed to a state
 
 
-class Decision(NamedTuple):
-    """What a search found at its root."""
+class Roots(NamedTuple):
+    """What a search found for [B] episodes, or without that axis for one."""
 
     action: Any
-    values: np.ndarray  # [A] rewards or costs like the model's; NaN where it was not tried
-    visits: np.ndarray  # [A] including those kept from earlier steps
+    values: np.ndarray  # [B, A]; NaN where it was not tried
+    visits: np.ndarray  # [B, A] including those kept from earlier steps
     simulations: int  # in this search
     nodes: Any
 
@@ -48,7 +53,30 @@ class Decision(NamedTuple):
         """That of a batch's first episode, for the user."""
         values = getattr(model, "sign", 1) * self.values[0]
         action, nodes = model.actions[int(self.action[0])], int(self.nodes[0])
-        return Decision(action, values, self.visits[0], self.simulations, nodes)
+        decision = Decision(action, values, self.visits[0], self.simulations, nodes)
+        decision._names = model.actions
+        return decision
+
+
+class Decision(Summarised, Roots):
+    """What a search found at its root: the `action`, after `simulations`, in a tree of `nodes`.
+
+    `values` and `visits` are [A]. Values are estimates in the model's own sense, not bounds, and
+    NaN for an action that was not tried.
+    """
+
+    _names: Names | None = None
+
+    def _summary(self) -> Summary:
+        names = self._names or range(len(self.visits))
+        busiest = np.sort(np.argsort(-self.visits, kind="stable")[:_ACTIONS_SHOWN])
+        rows: dict[str, object] = {
+            named("action", names[a]): f"{self.values[a]:.6g}, {counted(self.visits[a], 'visit')}"
+            for a in busiest.tolist()
+            if self.visits[a]
+        }
+        chosen, searched = named("action", self.action), counted(self.simulations, "simulation")
+        return Summary(f"{chosen}, after {searched}", rows)
 
 
 def in_threads(function: Callable[[Any], Result], items: Iterable, workers: int) -> list[Result]:
@@ -141,7 +169,7 @@ class Searcher:
             return tree.empty((), self._capacity, legal.shape[1])
         return spread(self._mesh, _seedlings, (0,))(legal, nodes=self._capacity)
 
-    def decide(self, beliefs: Any, legal: np.ndarray, steps_left: int | None) -> Decision:
+    def decide(self, beliefs: Any, legal: np.ndarray, steps_left: int | None) -> Roots:
         """Search from [B] beliefs, and choose among [B, A] legal actions."""
         settings, model = self._settings, self._problem.model
         # A search uses up its trees, so one that is interrupted must leave none behind.
@@ -160,7 +188,7 @@ class Searcher:
         values = (counts * means).sum(axis=0) / np.maximum(visits, 1)
         cautious = values - _CAUTION * deviation / np.sqrt(np.maximum(visits, 1))
         scores = np.where(legal, np.where(visits > 0, cautious, -1e300), -np.inf)
-        return Decision(
+        return Roots(
             scores.argmax(axis=1).astype(np.int32),
             np.where(visits > 0, values, np.nan),
             visits.astype(np.int64),

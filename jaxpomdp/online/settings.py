@@ -14,6 +14,7 @@ from jaxpomdp.model.limits import machine_memory
 from jaxpomdp.online.generating import MAX_STEPS, Generative
 from jaxpomdp.online.search import Style, Tuning
 from jaxpomdp.online.tree import node_bytes
+from jaxpomdp.policy.given import policy_of
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.policy.vectors import AlphaVectors
 from jaxpomdp.simulation.batching import fitting_in
@@ -64,6 +65,7 @@ class Settings:
             if given is not None and math.isinf(require_amount(name, given)):
                 raise InputError(f"{name} must be finite.")
         Names.of("backup", len(_BACKUPS), _BACKUPS).index(str(self.backup))
+        vars(self)["leaves"] = policy_of(self.leaves)
         if not (isinstance(self.leaves, AlphaVectors | HorizonPolicy) or _is_named(self.leaves)):
             raise InputError(
                 f"leaves must be a policy with vectors, such as solution.policy, or one of "
@@ -87,6 +89,7 @@ class Settings:
         return Style(width, best, ("trees",) if batch > 1 else (), width > 1 and not on_cpu())
 
     def tuning(self, model: Generative, style: Style, steps_left: int | None) -> Tuning:
+        """The numbers that a search reads as it runs, with this model's defaults filled in."""
         left = MAX_STEPS if steps_left is None else max(1, steps_left)
         if model.discount < 1:
             usual = math.ceil(math.log(_TAIL) / math.log(max(model.discount, _TAIL)))

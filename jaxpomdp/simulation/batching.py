@@ -7,12 +7,17 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxpomdp.devices import device_count, from_each, is_out_of_memory, one_per_process
+from jaxpomdp.devices import (
+    device_count,
+    failing_together,
+    from_each,
+    is_out_of_memory,
+    one_per_process,
+    own_devices,
+)
 from jaxpomdp.errors import InputError
 from jaxpomdp.simulation.dice import Dice
 from jaxpomdp.simulation.outcomes import Outcomes
-
-_MESSAGE_BYTES = 2048
 
 
 def run_episodes(
@@ -35,17 +40,10 @@ def run_episodes(
     settings = from_each(hosts, np.array([entropy, episodes]))
     if (settings != settings[0]).any():
         raise InputError("every process must simulate with the same key and as many episodes.")
-    assert mesh is not None
     share = -(-episodes // hosts.size)
     numbers = np.minimum(jax.process_index() * share + np.arange(share), episodes - 1)
-    own, fault = None, ""
-    try:
-        own = _in_batches(run, entropy, numbers, len(mesh.local_devices), most, mapping)
-    except (InputError, MemoryError) as error:  # or the others would wait for this one
-        fault = str(error) or "out of memory."
-    for message in from_each(hosts, np.array(fault.encode(), f"S{_MESSAGE_BYTES}")):
-        if message:
-            raise InputError(message.decode(errors="replace"))
+    with failing_together(hosts):
+        own = _in_batches(run, entropy, numbers, len(own_devices(mesh)), most, mapping)
     return jax.tree.map(lambda column: np.concatenate(from_each(hosts, column))[:episodes], own)
 
 

@@ -19,10 +19,17 @@ class Trajectories(NamedTuple):
     are -1 and the rest 0. `actions`, `observations` and `lengths` suit `jaxpomdp.filter`."""
 
     states: Array  # [E, T]
-    beliefs: Array  # [E, T, S]
+    beliefs: Any  # [E, T, S]; None for a generative model, or if they were not asked for
     actions: Array  # [E, T]
     observations: Array  # [E, T]
     rewards: Array  # [E, T] the mean for the action and state, undiscounted; or costs
+
+
+class Records(NamedTuple):
+    """What is kept of each step."""
+
+    steps: bool
+    beliefs: bool
 
 
 class Steps(NamedTuple):
@@ -125,7 +132,7 @@ def advance(
     first: int,  # steps so far
     limit: int,  # steps in a whole episode
     length: int,
-    records: bool,
+    records: Records,
 ) -> tuple[Episodes, Steps]:
     """The episodes `length` steps on, and those steps. Rewards are left to `earn`."""
 
@@ -165,7 +172,10 @@ def advance(
             after = after._replace(
                 beliefs=beliefs, surprises=before.surprises + (surprised & is_live)
             )
-        recorded = (before.beliefs, observations) if records else (None, None)
+        recorded = (
+            before.beliefs if records.beliefs else None,
+            observations if records.steps else None,
+        )
         return after, Steps(before.states, actions, *recorded)
 
     return jax.lax.scan(step, episodes, jnp.int32(first) + jnp.arange(length, dtype=jnp.int32))

@@ -20,7 +20,16 @@ from jaxpomdp.policy.vectors import AlphaVectors
 from jaxpomdp.precision import fresh
 from jaxpomdp.simulation.batching import fitting_in
 from jaxpomdp.simulation.dice import Dice
-from jaxpomdp.simulation.episodes import Episodes, Links, Steps, Trajectories, World, advance, earn
+from jaxpomdp.simulation.episodes import (
+    Episodes,
+    Links,
+    Records,
+    Steps,
+    Trajectories,
+    World,
+    advance,
+    earn,
+)
 from jaxpomdp.simulation.outcomes import (
     Outcomes,
     discount_of,
@@ -66,7 +75,7 @@ class Runner:
         policy: Any,
         stops: np.ndarray,
         steps: int,
-        records: bool,
+        records: Records,
         mesh: Mesh | None,
     ) -> None:
         self._model, self._true, self._stops = model, world, stops
@@ -81,7 +90,7 @@ class Runner:
         self._policy = replicated(mesh, _runnable(model, self._given))
         self._first_nodes: dict[int, int] = {}  # by observed state
         self._has_nodes = isinstance(self._policy, Links)
-        self._tracks_beliefs = not self._has_nodes or records or world is not model
+        self._tracks_beliefs = not self._has_nodes or records.beliefs or world is not model
         self._advance = spread(mesh, advance, (None, None, None, 0, 1, None, None), (0, 1))
         self._earn = spread(mesh, earn, (0, None, None, 1, 0, None))
 
@@ -92,7 +101,7 @@ class Runner:
         free = free_bytes(self._mesh)
         if free is None:
             return max(1, _CACHED_BYTES // (4 * floats))
-        recorded = self._model.num_states + 3 if self._records else 2
+        recorded = 3 + self._model.num_states * self._records.beliefs
         unseen = min(self._steps + _STRETCH, _MOST_UNSEEN)
         floats = 4 * (floats + page_size() * (not self._has_nodes)) + unseen * recorded
         return fitting_in(free, floats * jax.numpy.result_type(float).itemsize, _LARGEST_BATCH)
@@ -164,7 +173,7 @@ class Runner:
             end, unread = min(done + self._unseen(done), self._steps), {}
             for first in range(done, end, self._stretch):
                 episodes, earned, steps = self._stretch_from(first, episodes, earned, seeds)
-                if self._records:
+                if self._records.steps:
                     unread[first] = steps
             light = episodes._replace(nodes=None, beliefs=None)
             (seen, totals, unread), done = fetch((light, earned, unread)), end

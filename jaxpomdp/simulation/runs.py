@@ -10,12 +10,16 @@ import numpy as np
 
 from jaxpomdp.arrays import is_traced
 from jaxpomdp.devices import Devices, mesh_of, own_mesh
+from jaxpomdp.display.phrases import number
+from jaxpomdp.display.summaries import Summarised, Summary
+from jaxpomdp.display.text import counted
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Model, require_model
 from jaxpomdp.policy.drivers import Planner
+from jaxpomdp.policy.given import policy_of
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.simulation.batching import run_episodes
-from jaxpomdp.simulation.episodes import Trajectories
+from jaxpomdp.simulation.episodes import Records, Trajectories
 from jaxpomdp.simulation.outcomes import Outcomes, discount_of
 from jaxpomdp.simulation.runner import Runner
 
@@ -25,17 +29,33 @@ MAX_RECORDED = 1_000_000_000  # numbers in the trajectories
 _TAIL = 1e-6  # the share of the discounted weight that the default length leaves out
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Simulation:
-    """Discounted returns, as rewards or costs like the model's."""
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Simulation(Summarised):
+    """Discounted returns, as rewards or costs like the model's.
+
+    `returns` and `lengths` are [E], one for each episode. `mean` and its `stderr` are estimates,
+    not bounds. `surprises` counts the observations that the assumed model ruled out, and
+    `trajectories` holds every step if that was asked for.
+    """
 
     mean: float
     stderr: float  # NaN for a single episode
     steps: int  # the most in an episode
     surprises: int  # observations that the assumed model ruled out
-    returns: np.ndarray = dataclasses.field(repr=False)  # [E]
-    lengths: np.ndarray = dataclasses.field(repr=False)  # [E]
-    trajectories: Trajectories | None = dataclasses.field(repr=False)
+    returns: np.ndarray  # [E]
+    lengths: np.ndarray  # [E]
+    trajectories: Trajectories | None
+
+    def _summary(self) -> Summary:
+        error = "" if math.isnan(self.stderr) else f", standard error {self.stderr:.2g}"
+        rows: dict[str, object] = {
+            "returns": number(self.returns),
+            "steps": number(self.lengths),
+            "surprises": self.surprises or None,
+            "trajectories": self.trajectories and "recorded",
+        }
+        episodes = counted(len(self.returns), "episode")
+        return Summary(f"mean {self.mean:.6g}{error}, over {episodes}", rows)
 
     @classmethod
     def of(cls, outcomes: Outcomes, steps: int) -> "Simulation":
@@ -58,26 +78,29 @@ def simulate(
     stop_at: Any = (),
     true_model: Model | None = None,
     trajectories: bool = False,
+    beliefs: bool = True,
     devices: Devices = None,
 ) -> Simulation:
     """Run `episodes` independent episodes. The same key, or seed, gives the same result.
 
     Args:
-        policy: a solution's policy or a `Controller`, whose links are followed; an online planner;
-            anything with `action(belief)`; or a JAX function from an [S] belief to an action index
-            or to [A] probabilities.
+        policy: a solution, its policy or a `Controller`, whose links are followed; an online
+            planner; anything with `action(belief)`; or a JAX function from an [S] belief to an
+            action index or to [A] probabilities.
         steps: by default the horizon, or enough to leave out a millionth of the discounted weight.
         stop_at: a state, or several, whose arrival ends an episode, as a terminal state's does.
         true_model: the world's start, moves, observations, rewards and discount, where they are
             not those of `model`, which the policy's belief goes on assuming.
         trajectories: also return every step.
+        beliefs: False leaves them out of the trajectories, which are then far smaller.
         devices: how many of `jax.devices()` share the episodes, or which. The episodes are the
             same for any number, within rounding, and every process gets them all.
     """
+    policy = policy_of(policy)
     if isinstance(policy, Planner):
         options = {"stop_at": stop_at, "true_model": true_model, "trajectories": trajectories}
         return policy.simulate(
-            key, model, episodes=episodes, steps=steps, devices=devices, **options
+            key, model, episodes=episodes, steps=steps, beliefs=beliefs, devices=devices, **options
         )
     world = model if true_model is None else true_model
     require_same_axes(model, world)
@@ -90,10 +113,11 @@ def simulate(
         episode_steps(world, steps),
     )
     if trajectories:
-        require_recordable(episodes, steps, model.num_states)
+        require_recordable(episodes, steps, model.num_states * bool(beliefs))
     stops = stopping_states(model, world, stop_at)
     entropy, mesh = entropy_of(key), mesh_of(devices)
-    runner = Runner(model, world, policy, stops, steps, trajectories, own_mesh(mesh))
+    records = Records(bool(trajectories), bool(trajectories and beliefs))
+    runner = Runner(model, world, policy, stops, steps, records, own_mesh(mesh))
     outcomes = run_episodes(runner.run, entropy, episodes, mesh, runner.largest_batch())
     return Simulation.of(outcomes, steps)
 

@@ -1,0 +1,111 @@
+"""`--devices`, and the flags that join several hosts. JAX is imported only once they are used."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from jaxpomdp.errors import InputError, printable, require_count
+
+_ADDRESS = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})", re.ASCII)
+_JOINING_SECONDS = 300
+_SILENT_SECONDS = 30  # after which a process counts as lost
+
+
+class Hosts(NamedTuple):
+    devices: int | None
+    is_leader: bool = True
+    # Around work that may fail on one host alone, such as reading a file.
+    together: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
+
+
+def add_flags(add: Callable[..., Any]) -> None:
+    add(
+        "--devices", type=int, metavar="N", help="share the work; default: 1, or all hosts' devices"
+    )
+    add(
+        "--coordinator",
+        metavar="HOST:PORT",
+        help="join several hosts, at process 0's address; or auto, under Slurm, MPI or on TPUs",
+    )
+    add("--processes", type=int, metavar="N", help="with --coordinator: how many join")
+    add("--process-id", type=int, metavar="I", help="this one's number; 0 writes and prints")
+    add("--bind", metavar="HOST:PORT", help="where process 0 listens; default: the coordinator")
+
+
+@contextlib.contextmanager
+def joined(flags: dict[str, Any]) -> Iterator[Hosts]:
+    """Takes its own flags out of `flags`, and joins the other processes if they ask for that."""
+    names = "devices", "coordinator", "processes", "process_id", "bind"
+    devices, coordinator, *others = (flags.pop(name) for name in names)
+    if devices is not None:
+        require_count("--devices", devices)
+    if coordinator is None:
+        if any(flag is not None for flag in others):
+            raise InputError("--processes, --process-id and --bind need --coordinator.")
+        yield Hosts(devices)
+        return
+    options = _options(coordinator, *others)
+
+    import jax
+
+    from jaxpomdp.devices import failing_together, from_each, is_leader, mesh_of
+
+    try:
+        jax.distributed.initialize(**options)
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"the processes could not join: {_first_line(error)}") from None
+    _divert_stdout(is_leader())
+    mesh = mesh_of(devices := devices or jax.device_count())
+    try:
+        from_each(mesh, 0)  # connects while all are at the same point; later one may be far behind
+        yield Hosts(devices, is_leader(), lambda: failing_together(mesh))
+    except (RuntimeError, ValueError) as error:
+        if not re.search("gloo|nccl|coordination", str(error), re.IGNORECASE) or isinstance(
+            error, InputError
+        ):
+            raise
+        print(f"error: another process was lost: {_first_line(error)}", file=sys.stderr, flush=True)
+        os._exit(1)  # a normal exit would wait for that process
+
+
+def _options(
+    coordinator: str, processes: int | None, process_id: int | None, bind: str | None
+) -> dict[str, Any]:
+    """JAX's own defaults would listen on every interface, and look for a cluster."""
+    is_detected = coordinator.lower() == "auto"
+    for flag, address in ("--coordinator", None if is_detected else coordinator), ("--bind", bind):
+        if address is not None and not (
+            (m := _ADDRESS.fullmatch(address)) and 0 < int(m[1]) < 2**16
+        ):
+            raise InputError(f"{flag} must be HOST:PORT, such as 10.0.0.1:7000, not {address!r}.")
+    if not is_detected and (processes is None or process_id is None):
+        raise InputError("--coordinator needs --processes and --process-id.")
+    if processes is not None:
+        require_count("--processes", processes, most=1 << 20)
+    if process_id is not None:
+        require_count("--process-id", process_id, 0, processes and processes - 1)
+    return {
+        "coordinator_address": None if is_detected else coordinator,
+        "num_processes": processes,
+        "process_id": process_id,
+        "coordinator_bind_address": bind if is_detected else bind or coordinator,
+        "cluster_detection_method": None if is_detected else "deactivate",
+        "initialization_timeout": _JOINING_SECONDS,
+        "heartbeat_timeout_seconds": _SILENT_SECONDS,
+        "shutdown_timeout_seconds": _SILENT_SECONDS,
+    }
+
+
+def _divert_stdout(is_leader: bool) -> None:
+    """Gloo and NCCL log to the process's stdout, which must hold the leader's result alone."""
+    sys.stdout.flush()
+    results = os.dup(1) if is_leader else os.open(os.devnull, os.O_WRONLY)
+    os.dup2(2, 1)
+    sys.stdout = os.fdopen(results, "w", encoding=sys.stdout.encoding, closefd=False)
+
+
+def _first_line(error: Exception) -> str:
+    return printable(str(error).strip().partition("\n")[0])
