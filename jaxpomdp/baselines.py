@@ -26,10 +26,12 @@ class MostLikelyState:
 
     actions: Array  # [S]
 
-    def action(self, belief: Any) -> jax.Array:
+    def action(self, belief: Any) -> Array:
         """The action for the likeliest state of [..., S] beliefs: [...]."""
         beliefs = checks.beliefs(belief, Names("state", len(self.actions)))
-        return jnp.asarray(self.actions)[beliefs.argmax(axis=-1)]
+        return (jnp.asarray(self.actions) if is_traced(beliefs) else self.actions)[
+            beliefs.argmax(axis=-1)
+        ]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,17 +50,18 @@ class ByStep:
         centred = [np.maximum(q - q.max(axis=0), -1e30) for q in steps.state_q_values()]
         return cls(np.stack(centred), is_certain)
 
-    def action(self, belief: Any, steps_left: Any) -> jax.Array:
+    def action(self, belief: Any, steps_left: Any) -> Array:
         """The action at [..., S] beliefs: [...]."""
         beliefs = checks.beliefs(belief, Names("state", self.q_values.shape[-1]))
-        if is_traced(steps_left):
-            q_values = jnp.asarray(self.q_values)[steps_left - 1]
-        else:
-            left = require_count("steps_left", steps_left, 1, len(self.q_values))
-            q_values = jnp.asarray(self.q_values[left - 1])
+        if not is_traced(steps_left):
+            steps_left = require_count("steps_left", steps_left, 1, len(self.q_values))
+        on_host = not is_traced((beliefs, steps_left))
+        table = jnp.asarray(self.q_values) if is_traced(steps_left) else self.q_values
+        q_values: Any = table[steps_left - 1] if on_host else jnp.asarray(table[steps_left - 1])
         if self.is_certain:
-            return q_values.argmax(axis=0)[beliefs.argmax(axis=-1)]
-        return contract("...s,as->...a", beliefs, q_values).argmax(axis=-1)
+            return q_values[:, beliefs.argmax(axis=-1)].argmax(axis=0)
+        scores = beliefs @ q_values.T if on_host else contract("...s,as->...a", beliefs, q_values)
+        return scores.argmax(axis=-1)
 
 
 def qmdp(model: Model) -> AlphaVectors | ByStep:

@@ -1,6 +1,7 @@
 """Belief updates. A belief is [..., S]; leading axes broadcast against actions and observations.
 
-Concrete inputs are validated, and may use names. Everything works under jit, vmap and grad.
+Concrete inputs are validated, and may use names: a belief may be one state's, or {state: chance}.
+Everything works under jit, vmap and grad.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 
 from jaxpomdp.arrays import Array, contract, is_traced
 from jaxpomdp.errors import ImpossibleObservation, InputError
-from jaxpomdp.model import Model, Tables, checks
+from jaxpomdp.model import Model, Tables, checks, named
 
 
 def normalise(joint: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -104,7 +105,7 @@ def _reward(tables: Tables, beliefs: jax.Array, actions: jax.Array) -> jax.Array
 
 def _broadcast(model: Model, belief: Any, *indices: Array) -> list[Any]:
     """A checked belief and index arrays, on the same leading axes."""
-    belief = checks.beliefs(belief, model.states)
+    belief = checks.beliefs(named.spelled_out(belief, model.axes), model.states)
     shapes = [belief.shape[:-1], *(index.shape for index in indices)]
     try:
         batch = np.broadcast_shapes(*shapes)

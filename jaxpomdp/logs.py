@@ -8,7 +8,7 @@ import numpy as np
 from jaxpomdp.arrays import Array, is_traced
 from jaxpomdp.belief import impossible
 from jaxpomdp.errors import InputError
-from jaxpomdp.model import Model, Names, checks, require_model
+from jaxpomdp.model import Model, Names, checks, named, require_model
 
 
 class Steps(NamedTuple):
@@ -49,6 +49,7 @@ class Log(NamedTuple):
         if model.is_staged and count > len(model.schedule):
             raise InputError(f"the log has {count} steps, and the model only {model.horizon}.")
         real = np.arange(count) < _lengths(lengths, batch, count)[..., None]
+        start = named.spelled_out(start, model.axes)
         if start is not None and (start := checks.beliefs(start, model.states, "start")).ndim > 1:
             checks.require_shape("start", start.shape, (*batch, model.num_states), "..., state")
         if observed is not None:

@@ -1,9 +1,12 @@
 import json
 
+import jax
 import numpy as np
 import pytest
 
 import jaxpomdp as jp
+from jaxpomdp.model.blocks import Points
+from jaxpomdp.policy.shortlist import Shortlist
 
 
 @pytest.fixture
@@ -56,3 +59,69 @@ def test_stochastic_and_baseline_policies(tiger):
     agent = jp.Agent(tiger, lambda belief: [0, 0.5, 0.5])
     assert {agent.act() for _ in range(40)} == {"open-left", "open-right"}
     assert jp.Agent(tiger, jp.baselines.most_likely_state(tiger), [0.4, 0.6]).act() == "open-left"
+
+
+@pytest.mark.parametrize(
+    ("level", "spread", "penalty"), [(0, 1, 0), (1e6, 1e-3, 0), (0, 1, 1e12), (5, 0, 0)]
+)
+def test_a_large_graph_is_run_by_its_very_best_node(level, spread, penalty):
+    """Tangents of a convex function, with twins that float32 cannot tell from them."""
+    rng, model = np.random.default_rng(0), jp.domains.random_pomdp(24, 3, 2)
+    points = rng.dirichlet(np.ones(3), 1500) @ rng.dirichlet(np.full(24, 0.2), 3)
+    tangents = level + spread * points / np.linalg.norm(points, axis=1, keepdims=True)
+    vectors = np.vstack([tangents, tangents + spread * 1e-6 * rng.normal(size=tangents.shape)])
+    vectors[7] -= penalty
+    actions = np.tile(points[:, :3].argmax(axis=1), 2)
+    actions[1500::3] = (actions[1500::3] + 1) % 3
+    policy = jp.PolicyGraph(vectors, actions, np.zeros((3000, 2), int))
+    assert Shortlist.of(policy) is Shortlist.of(policy) is not None
+    agent = jp.Agent(model, policy)
+    for agent.belief in [*points[:150], *rng.dirichlet(np.ones(24), 50), *np.eye(24)]:
+        scores = (vectors - level) @ agent.belief
+        assert scores[actions == agent.act()].max() >= scores.max() - 1e-14 * (1 + level)
+
+
+def test_vectors_on_a_device_are_fetched_once(tiger, solved_tiger):
+    policy = jax.device_put(solved_tiger.policy)
+    agent = jp.Agent(tiger, policy, [0.99, 0.01])
+    assert isinstance(agent.driver.choose(agent.belief, None), np.integer)
+    assert agent.act() == tiger.actions[policy.action(agent.belief)] == "open-right"
+
+
+def test_a_solution_stands_for_its_policy_but_a_wrapper_does_not(tiger, solved_tiger, tmp_path):
+    class Rash:
+        policy = solved_tiger.policy
+
+        def action(self, belief):
+            return "open-left"
+
+    assert jp.Agent(tiger, solved_tiger).act() == "listen"
+    assert jp.Agent(tiger, Rash()).act() == "open-left"
+    assert jp.evaluate(tiger, solved_tiger) == jp.evaluate(tiger, solved_tiger.policy)
+    for name in "tiger.npz", "tiger.policy":
+        jp.export_policy(tmp_path / name, tiger, solved_tiger)
+        assert jp.import_policy(tmp_path / name, tiger).shape == solved_tiger.policy.shape
+
+
+@pytest.mark.parametrize("belief", [[np.nan, 1], [np.inf, -np.inf], [1.1, -0.1], [1e308, 1e308]])
+def test_one_bad_belief_is_refused(solved_tiger, belief):
+    with pytest.raises(jp.InputError, match="belief"):
+        solved_tiger.policy.action(np.array(belief))
+
+
+@pytest.mark.parametrize("spec", ["rocksample:3,2", "tag"])
+def test_one_belief_in_blocks_is_judged_as_in_a_batch_and_under_a_trace(spec):
+    model = jp.load(spec)
+    policy, rng = jp.solve(model, max_rounds=1).policy, np.random.default_rng(0)
+    layout = policy.layout
+    blocks = rng.integers(layout.count, size=20)
+    weights = rng.random((20, layout.width)) * (layout.states[blocks] >= 0)
+    beliefs = layout.spread(Points(blocks, weights).normalised())
+    values, nodes = policy.best(beliefs)
+    for belief, value, node in zip(beliefs, values, nodes, strict=True):
+        found, best = policy.best(belief)
+        assert found == pytest.approx(value)
+        assert policy.written_out(np.array([best, node])) @ belief == pytest.approx([value] * 2)
+    mixed = (beliefs + beliefs[::-1]) / 2
+    np.testing.assert_allclose(jax.jit(policy.value)(mixed), policy.value(mixed), atol=1e-3)
+    assert policy.value(mixed[0]) == pytest.approx(policy.value(mixed)[0])

@@ -20,6 +20,7 @@ from jaxpomdp.almost_sure.queries import (
 from jaxpomdp.almost_sure.runs import metric
 from jaxpomdp.almost_sure.shields import Shield, shield
 from jaxpomdp.almost_sure.verdicts import Verdict
+from jaxpomdp.errors import require_extra
 
 __all__ = [
     "MDP",
@@ -46,10 +47,7 @@ def support_env(model: Any, priorities: Any = None) -> Any:
 
     A step pays by the largest priority in the new support: -1 if odd, 0 if 0, and otherwise 100.
     """
-    try:
-        import gymnasium  # noqa: F401
-    except ImportError:
-        raise ImportError("support_env needs Gymnasium: pip install 'jaxpomdp[gym]'") from None
+    require_extra("gym", "support_env")
     from jaxpomdp.almost_sure.environments import SupportEnv
 
     return SupportEnv(model, priorities)

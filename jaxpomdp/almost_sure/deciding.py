@@ -185,6 +185,9 @@ class Game:
             if weak.cap:
                 self.hit.append(CapExceeded(weak.reason, weak.cap))
         guesses = [choices_of(graph, region.actions)] if wins else []
+        if wins:  # wander without losing, and rest once every possible state is good
+            haven, resting = graph.staying(graph.highest(ranks) == 0)
+            guesses.append(np.where(haven[graph.owners], resting, graph.staying(region.winning)[1]))
         with self._skipped_at_cap():
             extended, priorities = extension(self.explorer, ranks, self.caps)
             hopeful = extended.parity(priorities)

@@ -69,7 +69,7 @@ class Shield:
         model, mask = self._model, self._mask(support)
         taken, seen = model.actions.index(action), model.observations.index(observation)
         following = self._supports.pushed(mask[None], np.array([taken]))[0]
-        following &= model.exact.observation_likelihood(taken)[seen] > 0
+        following &= model.exact.chances_of(taken, seen) > 0
         following = self._seeing(following, observed)
         if not following.any():
             place = (

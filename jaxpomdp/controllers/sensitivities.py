@@ -35,7 +35,7 @@ def sensitivity(
     that keep the sum of each row have a meaning. On a model with several blocks, a graph has no
     plan for what cannot happen, and a probability of exactly 0 gets 0. Settings are `evaluate`'s.
     """
-    policy = checked(model, solution.policy if isinstance(solution, Solution) else solution)
+    policy = checked(model, solution)
     limits = limits_for(model, tolerance, max_iterations)
 
     def value(model: Model) -> Any:

@@ -19,6 +19,7 @@ from jaxpomdp.errors import InputError, require_amount, require_count, require_t
 from jaxpomdp.logs import require_unstacked
 from jaxpomdp.model import Model, checks
 from jaxpomdp.policy.controller import Controller
+from jaxpomdp.policy.given import policy_of
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.precision import best_precision, fresh
 
@@ -89,11 +90,11 @@ def require_valued(model: Model) -> None:
     require_count("the horizon", model.horizon or 1, most=_MOST_ITERATIONS)
 
 
-def checked(model: Model, policy: Policy) -> Policy:
+def checked(model: Model, policy: Any) -> Policy:
     """Provided that it fits the model, and that the model has a value."""
     require_valued(model)
     kinds = "a Controller, or a PolicyGraph or HorizonPolicy such as solution.policy"
-    require_type("policy", policy, Policy, kinds)
+    require_type("policy", policy := policy_of(policy), Policy, kinds)
     if isinstance(policy, Controller):
         return policy.checked(model)
     if not is_traced(policy):

@@ -40,6 +40,8 @@ def pomdp(
 ) -> Model:
     """A validated model. Each table is an array, traced or not, or dictionaries nested by name.
 
+    Under any key of those, an array may stand for the rest: {action: matrix}.
+
     Args:
         transition: [A, S, S']; or SciPy sparse, as one [S, S'] for each action or as [A x S, S'].
         observation: [A, S', Z], seen after the move; or one SciPy sparse [S', Z] for each action.
@@ -124,4 +126,6 @@ def _axis(kind: str, labels: Sequence[str] | None, depth: int, *tables: Any) -> 
         labels = keys
     if shapes:
         return Names.of(kind, shapes[0][depth], labels)
+    for size in (size for table in tables for size in named.sizes_at("each table", table, depth)):
+        return Names.of(kind, size, labels)
     return Names.of(kind, len(labels if isinstance(labels, Sized) else keys), labels)

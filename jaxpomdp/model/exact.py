@@ -69,7 +69,7 @@ class Exact:
         shortfalls = np.unique(levels.max() - levels)[1:]
         return float(shortfalls[len(shortfalls) // 10]) if shortfalls.size else 0.0
 
-    @property
+    @functools.cached_property
     def num_observations(self) -> int:
         """Z, where `likelihood` has Z for each colour."""
         return self.likelihood.shape[1] // num_colours(self.colours)
@@ -78,6 +78,16 @@ class Exact:
         """[Z, S'] for the model's own observations."""
         by_colour = self.likelihood[action].reshape(-1, self.num_observations, len(self.start))
         return by_colour[0] if len(by_colour) == 1 else by_colour.sum(axis=0)
+
+    def chances_of(self, action: int, observation: int) -> np.ndarray:
+        """[S'] one row of that."""
+        if self.colours is None:
+            return self.likelihood[action, observation]
+        return self.likelihood[action, observation :: self.num_observations].sum(axis=0)
+
+    def push_one(self, belief: np.ndarray, action: int) -> np.ndarray:
+        """`push` for one [S] belief."""
+        return self._operators[action][1] @ belief
 
     def push(self, beliefs: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """The next state's distribution: [B, S] and [B] to [B, S']."""

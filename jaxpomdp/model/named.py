@@ -1,4 +1,7 @@
-"""Tables written as nested dictionaries, keyed by name or index. What is left out is zero."""
+"""Tables written as nested dictionaries, keyed by name or index. What is left out is zero.
+
+An array may stand in for the dictionaries below any key.
+"""
 
 import numbers
 from collections.abc import Iterator, Mapping
@@ -7,17 +10,40 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from jaxpomdp.arrays import Array
+from jaxpomdp.arrays import Array, is_traced
 from jaxpomdp.errors import InputError
+from jaxpomdp.model import checks
 from jaxpomdp.model.names import Axes, Names
+
+
+def _level(table: Any, depth: int) -> list[Any]:
+    level = [table]
+    for _ in range(depth):
+        level = [child for node in level if isinstance(node, Mapping) for child in node.values()]
+    return level
 
 
 def keys_at(table: Any, depth: int) -> list[Any]:
     """The distinct keys at one depth, in order of appearance."""
-    level = [table]
-    for _ in range(depth):
-        level = [child for node in level if isinstance(node, Mapping) for child in node.values()]
-    return list(dict.fromkeys(key for node in level if isinstance(node, Mapping) for key in node))
+    nodes = (node for node in _level(table, depth) if isinstance(node, Mapping))
+    return list(dict.fromkeys(key for node in nodes for key in node))
+
+
+def sizes_at(name: str, table: Any, depth: int) -> Iterator[int]:
+    """The length of the axis at one depth, in each array that stands under a key and has it."""
+    for above in range(1, depth + 1):
+        for node in filter(_is_array, _level(table, above)):
+            yield from _array(name, node).shape[depth - above :][:1]
+
+
+def _is_array(node: Any) -> bool:
+    return isinstance(node, list | tuple | Array) or scipy.sparse.issparse(node)
+
+
+def _array(table: str, node: Any) -> Any:
+    if is_traced(node):
+        raise InputError(f"a traced {table} must be one array, not a dictionary.")
+    return node if scipy.sparse.issparse(node) else checks.as_array(table, node)
 
 
 def _cells(
@@ -35,8 +61,25 @@ def _cells(
         yield at, float(node)
     else:
         place = "".join(f"[{names[index]!r}]" for names, index in zip(axes, at, strict=False))
-        wanted = "a number" if len(at) >= least else f"a dictionary keyed by {axes[len(at)].kind}"
-        raise InputError(f"{table}{place} must be {wanted}, not {type(node).__name__}.")
+        if not _is_array(node):
+            below = (
+                "a number" if len(at) >= least else f"a dictionary keyed by {axes[len(at)].kind}"
+            )
+            raise InputError(
+                f"{table}{place} must be {below}, or an array; not {type(node).__name__}."
+            )
+        array = _array(table + place, node)
+        own = axes[len(at) : max(least, len(at) + array.ndim)]
+        meaning = ", ".join(names.kind for names in own)
+        checks.require_shape(table + place, array.shape, tuple(map(len, own)), meaning)
+        if scipy.sparse.issparse(array):
+            entries = scipy.sparse.csr_array(array, copy=True).tocoo()
+            entries.sum_duplicates()
+            indices, values = np.transpose(entries.coords), entries.data
+        else:
+            indices, values = np.argwhere(array), array[array != 0]
+        for index, value in zip(indices.tolist(), values.tolist(), strict=True):
+            yield (*at, *index), value
 
 
 def _dense(table: str, given: Mapping, *axes: Names) -> np.ndarray:
@@ -68,6 +111,11 @@ def belief(given: Any, axes: Axes) -> Any:
     """[S] for None (uniform), one state's name or {state: probability}; anything else as it is."""
     if given is None:
         return np.full(len(axes.states), 1 / len(axes.states))
+    return spelled_out(given, axes)
+
+
+def spelled_out(given: Any, axes: Axes) -> Any:
+    """The same where there is no default."""
     if isinstance(given, str):
         given = {given: 1}
     return by_state("belief", given, axes) if isinstance(given, Mapping) else given

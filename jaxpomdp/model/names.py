@@ -13,10 +13,16 @@ import numpy as np
 from jaxpomdp.arrays import Array
 from jaxpomdp.errors import InputError
 
+_MOST_SHOWN = 100
+_WHOLE = int, np.integer
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Names:
-    """One axis of a model. `names[i]` is a label, or the index itself where none was given."""
+    """One axis of a model. `names[i]` is a label, or the index itself where none was given.
+
+    An array of indices gives an array of them.
+    """
 
     kind: str  # "state", "action" or "observation"
     count: int
@@ -39,7 +45,15 @@ class Names:
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> str | int:
+    def __repr__(self) -> str:
+        if self.labels is None or self.count <= _MOST_SHOWN:
+            return repr(self.labels or range(self.count))
+        return f"{repr(self.labels[:_MOST_SHOWN])[:-1]}, ... {self.count:,} in all)"
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, list) or getattr(index, "ndim", 0):
+            indices = self.indices(index)
+            return indices if self.labels is None else np.array(self.labels, object)[indices]
         return (self.labels or range(self.count))[index]
 
     def __iter__(self) -> Iterator[str | int]:
@@ -60,11 +74,8 @@ class Names:
             if key not in self.positions:
                 raise InputError(f"unknown {self.kind} {str(key)!r}; {self._hint(key)}")
             return self.positions[key]
-        is_scalar = isinstance(key, np.generic | Array) and key.shape == ()
-        if not (
-            (isinstance(key, int) and not isinstance(key, bool))
-            or (is_scalar and key.dtype.kind in "iu")
-        ):
+        is_whole = isinstance(key, _WHOLE) and not isinstance(key, bool)
+        if not (is_whole or (isinstance(key, Array) and not key.shape and key.dtype.kind in "iu")):
             raise InputError(f"each {self.kind} must be a name or an index, not {key!r}.")
         index = int(key)
         if not 0 <= index < self.count:

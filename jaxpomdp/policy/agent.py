@@ -8,6 +8,7 @@ from jaxpomdp.belief import Sighting, given_observed, impossible
 from jaxpomdp.errors import ImpossibleObservation, InputError, require_count
 from jaxpomdp.model import Model, checks, named
 from jaxpomdp.policy.drivers import Planner, driver_for
+from jaxpomdp.policy.given import policy_of
 from jaxpomdp.policy.horizon import HorizonPolicy
 
 
@@ -35,6 +36,7 @@ class Agent:
     ) -> None:
         """`observed` is as in `reset`. `seed` matters only if the policy chooses at random."""
         self.model, self._rng = model, np.random.default_rng(seed)
+        policy = policy_of(policy)
         self.driver = driver_for(model, policy, self._rng)
         self._ends = model.is_staged or isinstance(policy, HorizonPolicy)
         self._begin(model.at(0).exact.start if belief is None else belief, observed)
@@ -47,6 +49,7 @@ class Agent:
     @belief.setter
     def belief(self, belief: Any) -> None:
         self._belief = self._checked(belief)
+        self._places = self._observed_range(self._belief)
         self._advised: int | None = None
         self.driver.restart(self.belief)
 
@@ -85,14 +88,14 @@ class Agent:
 
     def act(self) -> str | int:
         """The action to take now: its name, or its index if actions have no names."""
-        self._require_one_observed_state(self._belief, "Agent or reset")
+        self._require_one_observed_state(self._places, "Agent or reset")
         actions, choice = self._stage().actions, self.driver.choose(self.belief, self._steps_left)
-        if np.ndim(choice):
+        if not isinstance(choice, np.integer) and np.ndim(choice):
             chances = checks.belief(choice, actions, "the policy's result")
-            self._require_allowed(np.flatnonzero(chances))
+            self._require_allowed(*np.flatnonzero(chances))
             choice = self._rng.choice(len(actions), p=chances)
         advised = actions.index(choice)
-        self._require_allowed(np.array([advised]))
+        self._require_allowed(advised)
         self._advised = advised
         return actions[advised]
 
@@ -116,12 +119,12 @@ class Agent:
         taken = self._advised if action is None else model.actions.index(action)
         if taken is None:
             raise InputError("observe follows an action: call act first, or pass action=.")
-        self._require_allowed(np.array([taken]))
-        joint = model.exact.push(self._belief[None], np.array([taken]))[0]
+        self._require_allowed(taken)
+        joint = model.exact.push_one(self._belief, taken)
         seen = reached = None
         if observation is not None:
             seen = model.observations.index(observation)
-            joint *= model.exact.observation_likelihood(taken)[seen]
+            joint *= model.exact.chances_of(taken, seen)
         if observed is not None:
             names, labels = model.structure.require_observed()
             reached = names.index(observed)
@@ -129,9 +132,10 @@ class Agent:
         evidence = 1.0 if seen is None and reached is None else float(joint.sum())
         if evidence <= 0:
             raise impossible(model, taken, seen, reached)
-        self._require_one_observed_state(joint, "observe")
-        self.driver.advance(taken, seen, joint / evidence)
-        self._belief, self._advised = joint / evidence, None
+        self._require_one_observed_state(places := self._observed_range(joint), "observe")
+        joint /= evidence
+        self.driver.advance(taken, seen, joint.copy())
+        self._belief, self._places, self._advised = joint, places, None
         self._steps_left = self._steps_left and self._steps_left - 1
         return evidence
 
@@ -141,18 +145,25 @@ class Agent:
             raise InputError("the horizon has been reached; reset the agent, or set steps_left.")
         return self.model.at((self.model.horizon or 0) - (self._steps_left or 0))
 
-    def _require_allowed(self, actions: np.ndarray) -> None:
-        if self.model.observed is not None:
-            states = np.flatnonzero(self._belief)
-            self.model.structure.require_allowed(self.model.actions, actions[:, None], states)
-
-    def _require_one_observed_state(self, weights: np.ndarray, where: str) -> None:
+    def _observed_range(self, weights: np.ndarray) -> tuple[int, int]:
+        """The first and the last observed state that has any of these [S] weights."""
         if self.model.observed is None:
+            return 0, 0
+        possible = self.model.observed[weights > 0]
+        return int(possible[possible.argmin()]), int(possible[possible.argmax()])
+
+    def _require_allowed(self, *actions: int) -> None:
+        structure, (first, last) = self.model.structure, self._places
+        if structure.allowed_in is None:
             return
-        names, labels = self.model.structure.require_observed()
-        possible = labels[weights > 0]
-        first, last = int(possible.min()), int(possible.max())
+        if first < last or not all(structure.allowed_in[action, first] for action in actions):
+            states = np.flatnonzero(self._belief)
+            structure.require_allowed(self.model.actions, np.array(actions)[:, None], states)
+
+    def _require_one_observed_state(self, places: tuple[int, int], where: str) -> None:
+        first, last = places
         if first != last:
+            names = self.model.structure.require_observed()[0]
             raise InputError(
                 f"both {names.describe(first)} and {names.describe(last)} are possible here; "
                 f"say which is seen by passing observed= to {where}."

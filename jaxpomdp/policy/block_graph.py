@@ -1,29 +1,21 @@
 """The policy graph of a model that has several blocks."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpomdp.arrays import Array, best_by_label, best_on_host, contract, is_traced
+from jaxpomdp.arrays import Array, best_by_label, best_on_host, contract, grouped, is_traced
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, Names, checks
 from jaxpomdp.model.blocks import Layout, Points
 from jaxpomdp.model.core import Objective, sign_of
 from jaxpomdp.policy.graph import PolicyGraph
-from jaxpomdp.policy.vectors import require_sensible
+from jaxpomdp.policy.vectors import BlockVectors, best_of, require_sensible
 
-
-class BlockVectors(NamedTuple):
-    """K vectors that each cover one block, then M that cover every state."""
-
-    narrow: Array  # [K, W]
-    blocks: Array  # [K]
-    states: Array  # [X, W] those of each block, and -1 in spare places
-    elsewhere: Array  # [] a narrow vector's value outside its block: the least of any policy
-    wide: Array  # [M, S]; none where the blocks are the observed states
+_NODES_AT_ONCE = 64
 
 
 @jax.tree_util.register_pytree_node_class
@@ -58,6 +50,10 @@ class BlockGraph(PolicyGraph):
         return Layout(np.asarray(self.stored.states), self.shape[1])
 
     @property
+    def by_block(self) -> BlockVectors:
+        return self.stored
+
+    @property
     def narrow(self) -> Array:
         return self.stored.narrow
 
@@ -72,6 +68,15 @@ class BlockGraph(PolicyGraph):
         graph = BlockGraph(stored, self.actions[nodes], self.links[nodes], self.objective)
         vars(graph)["layout"] = self.layout
         return graph
+
+    def with_wide(self, vectors: Any, actions: Any, links: Any) -> "BlockGraph":
+        """With M more nodes that cover every state: [M, S] vectors, [M] actions, [M, Z] links."""
+        return BlockGraph(
+            self.stored._replace(wide=np.concatenate([self.stored.wide, vectors])),
+            np.concatenate([self.actions, actions], dtype=np.int32),
+            np.concatenate([self.links, links], dtype=np.int32),
+            self.objective,
+        )
 
     @functools.cached_property
     def vectors(self) -> np.ndarray:
@@ -100,8 +105,10 @@ class BlockGraph(PolicyGraph):
 
     def _choose(self, belief: Any) -> tuple[Array, Array, Array]:
         """Values, best nodes, and whether each belief spans blocks."""
-        beliefs = checks.beliefs(belief, Names("state", self.shape[1]))
+        beliefs = checks.beliefs(belief, self._states)
         on_host = isinstance(beliefs, np.ndarray) and isinstance(self.stored.narrow, np.ndarray)
+        if on_host and beliefs.ndim == 1 and (inside := self._choose_inside(np.asarray(beliefs))):
+            return *inside, np.zeros((), bool)
         choose: Any = self._choose_on_host if on_host else _choose_on_device
         flat = beliefs.reshape(-1, self.shape[1])
         chosen = choose(flat) if on_host else choose(flat, *self._centred())
@@ -115,6 +122,25 @@ class BlockGraph(PolicyGraph):
         return BlockVectors(
             narrow - centre, blocks, states, elsewhere - centre, wide - centre
         ), centre
+
+    @functools.cached_property
+    def _members(self) -> dict[int, np.ndarray]:
+        return dict(grouped(self.homes))
+
+    def _choose_inside(self, belief: np.ndarray) -> tuple[Any, Any] | None:
+        """The value and best node of one belief, if it lies in one block, as an agent's does."""
+        narrow, _, states, _, wide = self.stored
+        is_held = belief > 0
+        block = int(self.layout.homes[0][is_held.argmax()])
+        if block not in self._members:
+            return None
+        weights = belief.take(states[block]) * (states[block] >= 0)
+        if np.count_nonzero(weights) < np.count_nonzero(is_held):
+            return None
+        value, place = best_of(np.asarray(narrow).take(self._members[block], axis=0), weights)
+        if len(wide) and (rival := best_of(np.asarray(wide), belief))[0] > value:
+            return rival[0], len(narrow) + rival[1]
+        return value, self._members[block][place]
 
     def _choose_on_host(self, beliefs: np.ndarray) -> tuple[np.ndarray, ...]:
         narrow, blocks, _, elsewhere, wide = map(np.asarray, self.stored)
@@ -154,6 +180,18 @@ class BlockGraph(PolicyGraph):
             raise InputError("the policy was made for a model with other observed states.")
 
 
+def _sum_of_best(scores: jax.Array, blocks: Array) -> jax.Array:
+    """[N] from [K, N] scores: the sum of each block's largest, without a colliding scatter."""
+    order = jnp.argsort(blocks)
+    scores, blocks = scores[order], jnp.asarray(blocks)[order, None]
+    shift = 1
+    while shift < len(blocks):  # each row comes to hold the best of its block from there on
+        is_same = jnp.roll(blocks, -shift, axis=0) == blocks
+        scores = jnp.maximum(scores, jnp.where(is_same, jnp.roll(scores, -shift, axis=0), -jnp.inf))
+        shift *= 2
+    return scores.sum(axis=0, where=jnp.diff(blocks, axis=0, prepend=-1) > 0)
+
+
 @jax.jit
 def _choose_on_device(
     beliefs: jax.Array, stored: BlockVectors, centre: jax.Array
@@ -161,11 +199,13 @@ def _choose_on_device(
     parts = jnp.where(stored.states >= 0, beliefs[:, stored.states], 0).swapaxes(0, 1)  # [X, N, W]
     masses = parts.sum(axis=2)
     scores = jax.lax.map(
-        lambda node: contract("nw,w->n", parts[node[0]], node[1]), (stored.blocks, stored.narrow)
+        lambda node: contract("nw,w->n", parts[node[0]], node[1]),
+        (stored.blocks, stored.narrow),
+        batch_size=min(len(parts), _NODES_AT_ONCE),  # which gathers no more than the beliefs hold
     )  # [K, N]
     spans = (masses > 0).sum(axis=0) > 1
     if len(stored.wide) == 0:
-        values = jax.ops.segment_max(scores, stored.blocks, len(parts)).sum(axis=0)
+        values = _sum_of_best(scores, stored.blocks)
         is_inside = stored.blocks[:, None] == masses.argmax(axis=0)
         return values + centre, jnp.where(is_inside, scores, -jnp.inf).argmax(axis=0), spans
     outside = beliefs.sum(axis=1) - masses

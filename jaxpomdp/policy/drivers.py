@@ -12,7 +12,9 @@ import numpy as np
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, require_model
 from jaxpomdp.policy.controller import Controller
+from jaxpomdp.policy.given import on_host
 from jaxpomdp.policy.horizon import HorizonPolicy
+from jaxpomdp.policy.shortlist import Shortlist
 from jaxpomdp.policy.vectors import AlphaVectors
 
 
@@ -75,7 +77,9 @@ def driver_for(model: Model, policy: Any, rng: np.random.Generator) -> Driver:
         return policy.driver(model, rng)
     if isinstance(policy, Controller):
         return _ControllerDriver(model, policy.checked(model), rng)
-    return _BeliefDriver(decision_rule(model, policy))
+    policy = on_host(policy)  # or each step would wait for the device
+    rule, shortlist = decision_rule(model, policy), Shortlist.of(policy)
+    return _BeliefDriver(functools.partial(_without_steps, shortlist.action) if shortlist else rule)
 
 
 class _BeliefDriver:

@@ -15,6 +15,7 @@ from jaxpomdp.model import Model, require_model
 from jaxpomdp.policy import fingerprints
 from jaxpomdp.policy.block_graph import BlockGraph, BlockVectors
 from jaxpomdp.policy.controller import Controller
+from jaxpomdp.policy.given import policy_of
 from jaxpomdp.policy.graph import PolicyGraph, require_graph
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.saving import replacing
@@ -51,7 +52,7 @@ _NOT_A_POLICY = "this is not a jaxpomdp policy file, or it is damaged."
 
 def save_policy(path: str | os.PathLike[str], model: Model, policy: Saved) -> None:
     """Write `policy` to exactly `path`, atomically: an existing file survives any failure."""
-    save_with_extras(path, model, policy, {})
+    save_with_extras(path, model, policy_of(policy), {})
 
 
 def save_with_extras(

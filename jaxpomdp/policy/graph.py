@@ -8,7 +8,6 @@ import numpy as np
 from jaxpomdp.arrays import Array
 from jaxpomdp.errors import require_type
 from jaxpomdp.model import Model, Names, checks, require_model
-from jaxpomdp.model.blocks import Layout
 from jaxpomdp.policy.vectors import AlphaVectors
 
 
@@ -24,11 +23,6 @@ class PolicyGraph(AlphaVectors):
     """
 
     links: Array  # [K, Z]
-
-    @property
-    def layout(self) -> Layout:
-        """The blocks that the vectors are stored by."""
-        return Layout.whole(self.shape[1])
 
     @property
     def narrow(self) -> Array:

@@ -9,10 +9,11 @@ from jaxpomdp.arrays import batches
 from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import Blocks, Opening
 from jaxpomdp.policy.block_graph import BlockGraph, BlockVectors
-from jaxpomdp.policy.certificate import lawful_nodes, wide_backup
+from jaxpomdp.policy.certificate import lawful_nodes
 from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.policy.nodes import Nodes, blank_links
+from jaxpomdp.policy.publishing import with_root
 from jaxpomdp.policy.steps import Steps
 
 
@@ -65,43 +66,27 @@ def published(steps: Steps, opening: Opening, layers: list[Nodes]) -> HorizonPol
         return HorizonPolicy(PolicyGraph(vectors, actions, links, objective=objective), left)
     elsewhere, no_wide = np.array(steps.least.min()), np.empty((0, layout.num_states))
     stored = BlockVectors(vectors, homes.astype(np.int32), layout.states, elsewhere, no_wide)
-    policy = HorizonPolicy(BlockGraph(stored, actions, links, objective), left)
+    graph = BlockGraph(stored, actions, links, objective)
     if steps.model.observed is not None:
-        return policy
+        return HorizonPolicy(graph, left)
     top = steps.left_at(opening)
     values, openers = layers[top].best(opening.points)
-    return _with_wide_nodes(steps, opening, stored, policy, values, firsts[top] + openers)
+    graph = _with_blind_nodes(steps, graph)
+    otherwise = np.asarray(graph.links[-1])
+    graph = with_root(steps.model.exact, opening, graph, values, firsts[top] + openers, otherwise)
+    wide = np.minimum(
+        np.arange(len(graph.stored.wide)), steps.horizon
+    )  # a root is in the top layer
+    return HorizonPolicy(graph, np.concatenate([left, wide], dtype=np.int32))
 
 
-def _with_wide_nodes(
-    steps: Steps,
-    opening: Opening,
-    stored: BlockVectors,
-    narrow: HorizonPolicy,
-    values: np.ndarray,  # [N] at the opening's points
-    openers: np.ndarray,  # [N] the nodes that have them
-) -> HorizonPolicy:
-    """Adds a blind node to each layer, and one for a start that lies in no one block."""
-    exact, (count, signals) = steps.model.exact, narrow.links.shape
-    wide, actions, left = [np.asarray(steps.model.final_reward)], [0], [*range(steps.horizon + 1)]
+def _with_blind_nodes(steps: Steps, graph: BlockGraph) -> BlockGraph:
+    """One for each layer, from the last step back, for beliefs that lie in no one block."""
+    exact, (count, signals) = steps.model.exact, graph.links.shape
+    vectors, actions = [np.asarray(steps.model.final_reward)], [0]
     for _ in range(steps.horizon):
-        options = exact.q_values(wide[-1])
+        options = exact.q_values(vectors[-1])
         actions.append(int(options.mean(axis=1).argmax()))
-        wide.append(options[actions[-1]].copy())
-    links = [np.full(signals, count + max(k - 1, 0)) for k in left]
-
-    def joined() -> BlockGraph:
-        return BlockGraph(
-            stored._replace(wide=np.stack(wide)),
-            np.concatenate([narrow.actions, actions], dtype=np.int32),
-            np.concatenate([narrow.links, links], dtype=np.int32),
-            narrow.objective,
-        )
-
-    if opening.signals is not None:
-        action, root = opening.first_choice(values, openers, links[-1])
-        wide.append(wide_backup(exact, joined(), action, root))
-        actions.append(action)
-        links.append(root)
-        left.append(steps.horizon)
-    return HorizonPolicy(joined(), np.concatenate([narrow.steps_left, left], dtype=np.int32))
+        vectors.append(options[actions[-1]].copy())
+    links = [np.full(signals, count + max(left - 1, 0)) for left in range(steps.horizon + 1)]
+    return graph.with_wide(vectors, actions, links)

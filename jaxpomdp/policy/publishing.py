@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxpomdp.model import Model
+from jaxpomdp.model import Exact, Model
 from jaxpomdp.model.blocks import Blocks, Opening
 from jaxpomdp.policy.block_graph import BlockGraph, BlockVectors
 from jaxpomdp.policy.certificate import wide_backup
@@ -33,32 +33,26 @@ class Publisher:
             stored = BlockVectors(vectors, blocks, layout.states, np.array(floor), no_wide)
             policy = BlockGraph(stored, actions, links, objective)
             if exact.observed is None:
-                policy = self._with_wide_nodes(policy, values, firsts)
+                blind = np.maximum(list(self._blind.values()), floor)
+                loops = np.broadcast_to(count + np.arange(len(blind)), (links.shape[1], len(blind)))
+                policy = policy.with_wide(blind, list(self._blind), loops.T)
+                policy = with_root(exact, self.opening, policy, values, firsts, loops[:, 0])
                 reward = self._model.sign * float(policy.value(exact.start))
                 rounding = max(rounding, exact.rounding(np.array(floor)))
         # Leaves room for `verify` to round differently, so that it never reports less than this.
         return policy, reward - 3 * rounding / (1 - exact.discount)
 
-    def _with_wide_nodes(
-        self, policy: BlockGraph, values: np.ndarray, firsts: np.ndarray
-    ) -> BlockGraph:
-        """Adds the blind nodes, and one for a start that lies in no one block."""
-        opening, count = self.opening, len(policy.actions)
-        actions = list(self._blind)
-        wide = [np.maximum(vector, policy.stored.elsewhere) for vector in self._blind.values()]
-        links = [np.full(policy.links.shape[1], count + node) for node in range(len(wide))]
 
-        def joined() -> BlockGraph:
-            return BlockGraph(
-                policy.stored._replace(wide=np.stack(wide)),
-                np.concatenate([policy.actions, actions], dtype=np.int32),
-                np.concatenate([policy.links, links], dtype=np.int32),
-                policy.objective,
-            )
-
-        if opening.signals is not None:
-            action, root = opening.first_choice(values, firsts, links[0])
-            wide.append(wide_backup(self._model.exact, joined(), action, root))
-            actions.append(action)
-            links.append(root)
-        return joined()
+def with_root(
+    exact: Exact,
+    opening: Opening,
+    policy: BlockGraph,
+    values: np.ndarray,  # [N] at the opening's points
+    nodes: np.ndarray,  # [N] that have them
+    otherwise: np.ndarray,  # [Z] links for the signals that the start rules out
+) -> BlockGraph:
+    """With a last node for the start, if that lies in no one block."""
+    if opening.signals is None:
+        return policy
+    action, links = opening.first_choice(values, nodes, otherwise)
+    return policy.with_wide([wide_backup(exact, policy, action, links)], [action], [links])

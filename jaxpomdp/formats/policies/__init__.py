@@ -19,6 +19,7 @@ from jaxpomdp.formats.policies.sarsop import read_sarsop, sarsop_text
 from jaxpomdp.formats.writing import write_texts
 from jaxpomdp.model import Model, require_model
 from jaxpomdp.policy.files import load_policy, save_policy
+from jaxpomdp.policy.given import policy_of
 from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.policy.vectors import AlphaVectors
 
@@ -52,7 +53,7 @@ def export_policy(path: str | os.PathLike[str], model: Model, policy: Any) -> li
     """
     name = path_name(path)
     require_model(model)
-    kind = require_extension(name, POLICIES)
+    kind, policy = require_extension(name, POLICIES), policy_of(policy)
     if kind == ".npz":
         save_policy(name, model, policy)
         return [name]

@@ -9,8 +9,8 @@ from jaxpomdp.arrays import Array
 from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import Layout
 from jaxpomdp.model.core import Objective
-from jaxpomdp.policy.block_graph import BlockGraph, BlockVectors
-from jaxpomdp.policy.vectors import AlphaVectors
+from jaxpomdp.policy.block_graph import BlockGraph
+from jaxpomdp.policy.vectors import AlphaVectors, BlockVectors
 
 
 def by_observed_state(layout: Layout, narrow: np.ndarray, blocks: np.ndarray) -> BlockVectors:
@@ -46,6 +46,10 @@ class ObservedVectors(AlphaVectors):
     @property
     def layout(self) -> Layout:
         return self._graph.layout
+
+    @property
+    def by_block(self) -> BlockVectors:
+        return self.stored
 
     @property
     def vectors(self) -> np.ndarray:
