@@ -11,11 +11,18 @@ from jaxpomdp.fixed_point import Iterate, iterates, last
 from jaxpomdp.model import Exact, Model, checks
 
 _DIRECT_UP_TO_STATES = 1500  # up to here a dense solve is quick at any discount
+__all__ = ["MDPSolution", "evaluate_policy", "policy_iteration", "value_iteration"]
+
 _RISING_FROM = 100_000  # actions x states
 _MOST_RISES = 60
 
 
 class MDPSolution(NamedTuple):
+    """The fully observed problem, in float64 and in the model's own sense.
+
+    `values` is [S] and `q_values` [A, S]. `policy`, [S], is the action that is best by them.
+    """
+
     values: np.ndarray  # [S]
     q_values: np.ndarray  # [A, S]; where an action is not allowed, worse than any that is
     policy: np.ndarray  # [S] the action that is best by q_values

@@ -55,15 +55,24 @@ def blind(model: Model) -> PolicyGraph:
 
 
 def qmdp(model: Model) -> Bound:
-    """The value if the state were seen from the next step on."""
+    """The value if the state were seen from the next step on.
+
+    Its `value`, from [..., S] beliefs to [...], is certified never to be worse than the optimum.
+    """
     return _converged(model, "qmdp")
 
 
 def fib(model: Model) -> Bound:
-    """The fast informed bound: the value if each state were seen one step late."""
+    """The fast informed bound: the value if each state were seen one step late.
+
+    Its `value`, from [..., S] beliefs to [...], is certified never to be worse than the optimum.
+    """
     return _converged(model, "fib")
 
 
 def tib(model: Model) -> Bound:
-    """The tighter informed bound: the value if each state were seen two steps late."""
+    """The tighter informed bound: the value if each state were seen two steps late.
+
+    Its `value`, from [..., S] beliefs to [...], is certified never to be worse than the optimum.
+    """
     return _converged(model, "tib")

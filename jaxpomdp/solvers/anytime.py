@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
+from jaxpomdp.display.progress import status_line
 from jaxpomdp.errors import InputError, require_amount, require_count, require_type
 from jaxpomdp.model import Model, checks, require_model
 from jaxpomdp.model.blocks import Layout
@@ -37,6 +38,7 @@ def solve(
     beliefs: Any = None,
     expand: Expand | None = None,
     callback: Callable[[Solution], object] | None = None,
+    progress: bool | None = None,
     checkpoint: Path | None = None,
     checkpoint_every: float = 60.0,
     resume: Path | PolicyGraph | HorizonPolicy | None = None,
@@ -58,6 +60,8 @@ def solve(
         beliefs: the most beliefs to hold; or [N, S] beliefs to use in place of collecting any.
         expand: called each round with a `Search`; returns [..., S] beliefs to back up.
         callback: called with the solution so far whenever a bound moves. A true result stops it.
+        progress: by default a solve that lasts shows its bounds in a terminal or a notebook, and
+            is quiet in a pipe. False hides them, and True also logs a line a second to a pipe.
         checkpoint: a file to write every `checkpoint_every` seconds, and at the end.
         resume: a checkpoint, a policy's file or a policy, to go on from.
     """
@@ -94,7 +98,11 @@ def solve(
         require_writable(checkpoint)
         checkpointer = Checkpointer(checkpoint, every, model)
     # Idle BLAS threads spin, and would take the cores from XLA's.
-    with stopping.catching_interrupt(), threadpoolctl.threadpool_limits(1, "blas"):
+    with (
+        stopping.catching_interrupt(),
+        threadpoolctl.threadpool_limits(1, "blas"),
+        status_line("starting", progress),
+    ):
         chosen = METHODS.get(method, METHODS["auto"])
         settings = Settings(chosen, expand, callback, memory, seed, most, checkpointer, None, None)
         if method not in METHODS:

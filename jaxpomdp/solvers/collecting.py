@@ -32,6 +32,7 @@ def mixed_guides(rng: np.random.Generator, rounds: int, steps: int, count: int) 
 
 
 def guided_episodes(walker: Walker) -> Points:
+    """The beliefs of episodes that follow the policy, QMDP or the true state's best action."""
     is_long, count = walker.round % 8 == 7, walker.batch  # long ones, for rewards that lie deep
     steps = _steps(walker, 4, _MOST_STEPS) if is_long else _steps(walker, 2, 64)
     points = Points.joined(walker.episodes(mixed_guides(walker.rng, walker.round, steps, count)))

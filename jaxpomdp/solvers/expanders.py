@@ -1,4 +1,7 @@
-"""The built-in ways to collect beliefs, as ordinary `expand=` plug-ins."""
+"""The built-in ways to collect beliefs, as ordinary `expand=` plug-ins.
+
+Each takes a `Search` and returns [N, S] beliefs. The bounds are true whichever is used.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +12,8 @@ from jaxpomdp.model.blocks import Points
 from jaxpomdp.solvers import collecting
 from jaxpomdp.solvers.search import Search
 from jaxpomdp.solvers.walker import Walker
+
+__all__ = ["farthest_successors", "guided_episodes", "mixed", "random_episodes", "survey"]
 
 
 def _plug_in(collect: Callable[[Walker], Points]) -> Callable[[Search], np.ndarray]:

@@ -34,10 +34,12 @@ class Search:
 
     @property
     def round(self) -> int:
+        """The number of rounds finished."""
         return self.walker.round
 
     @property
     def beliefs(self) -> np.ndarray:
+        """[N, S] the beliefs that the search holds, written out in full."""
         return self.walker.blocks.layout.spread(self.walker.held)
 
     @property

@@ -62,6 +62,7 @@ class Layout:
 
     @classmethod
     def whole(cls, num_states: int) -> "Layout":
+        """One block that holds every state."""
         return cls(np.arange(num_states, dtype=np.int32)[None], num_states)
 
     @classmethod
