@@ -6,8 +6,8 @@ from jaxpomdp import domains
 from jaxpomdp.errors import InputError, file_error, require_count
 from jaxpomdp.formats.pomdp import read_pomdp
 from jaxpomdp.formats.pomdpx import is_xml, read_pomdpx
-from jaxpomdp.formats.text import decoded, read_bytes
 from jaxpomdp.model import Model
+from jaxpomdp.reading import decoded, read_bytes
 
 
 def load(

@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
+from jaxpomdp import reading
 from jaxpomdp.errors import InputError
-from jaxpomdp.formats import text
 from jaxpomdp.loading import load
 
 MODEL = "# café\nstates: été hiver\ndiscount: 0.5\nactions: 1\nT: * identity\n"
@@ -53,7 +53,7 @@ def test_unusable_content(write, content, message):
 
 
 def test_limit_applies_after_decompression(write, monkeypatch):
-    monkeypatch.setattr(text, "MAX_BYTES", 1000)
+    monkeypatch.setattr(reading, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="limit of 1,000 bytes"):
         load(write(gzip.compress(MODEL.encode() + b" " * 1000)))
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxpomdp.almost_sure.automata import Automaton, from_edges, require_size
 from jaxpomdp.almost_sure.hoa_syntax import Scanner
 from jaxpomdp.errors import InputError
-from jaxpomdp.formats.text import decoded, quoted, read_bytes
+from jaxpomdp.reading import decoded, quoted, read_bytes
 
 _IS_TEXT = re.compile(r"\ufeff?\s*(HOA:\s*v\d|/\*)", re.IGNORECASE)
 _REMEDY = "with Spot, use ltl2tgba --deterministic --parity"

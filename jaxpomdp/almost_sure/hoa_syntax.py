@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from jaxpomdp.errors import InputError, file_error
-from jaxpomdp.formats.text import quoted
+from jaxpomdp.reading import quoted
 
 _TOKEN = re.compile(
     r'"(?:\\.|[^\\"])*"|/\*|--[A-Za-z]+--|[0-9]+|@[\w-]+|[A-Za-z_][\w.-]*(?:[ \t]*:)?|\S', re.DOTALL

@@ -13,8 +13,8 @@ from jaxpomdp.almost_sure.goals import Goal, goal_of, require_endless
 from jaxpomdp.almost_sure.revealing import Check
 from jaxpomdp.almost_sure.supports import SupportMDP
 from jaxpomdp.errors import InputError, require_type
-from jaxpomdp.formats.legal_names import legal_names
 from jaxpomdp.model import Model, pomdp
+from jaxpomdp.model.legal_names import legal_names
 from jaxpomdp.model.limits import check_sizes
 from jaxpomdp.policy.controller import Controller
 

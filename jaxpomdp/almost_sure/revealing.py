@@ -30,6 +30,7 @@ class Check:
 
     @classmethod
     def capped(cls, error: CapExceeded) -> "Check":
+        """The outcome of a check that hit a cap, and so established nothing."""
         return cls(None, reason=str(error), cap=error.cap)
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 import scipy.sparse
 
-from jaxpomdp.formats.legal_names import legal_names
 from jaxpomdp.formats.pomdpx.factoring import state_variables
 from jaxpomdp.model import Model
 from jaxpomdp.model.build import adopt
 from jaxpomdp.model.factored.space import MAX_LABELS, Space, Variable
 from jaxpomdp.model.factored.variables import Variables, with_variables
+from jaxpomdp.model.legal_names import legal_names
 from jaxpomdp.model.limits import check_sizes
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxpomdp.errors import InputError, file_error
 from jaxpomdp.formats.pomdp.tokens import is_integer
-from jaxpomdp.formats.text import decoded, quoted, read_bytes
 from jaxpomdp.model import Names
+from jaxpomdp.reading import decoded, quoted, read_bytes
 
 MAX_NUMBERS = 100_000_000  # in a policy's vectors
 _SENSIBLE = 1e200

@@ -12,12 +12,12 @@ from jaxpomdp.formats.policies.block_vectors import ObservedVectors, by_observed
 from jaxpomdp.formats.policies.planes import Plane, read_planes
 from jaxpomdp.formats.pomdpx.document import Document, is_xml, words
 from jaxpomdp.formats.pomdpx.factoring import filled_places
-from jaxpomdp.formats.text import quoted, read_bytes
 from jaxpomdp.formats.writing import joined, number_words
 from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import Layout
 from jaxpomdp.policy.block_graph import BlockGraph
 from jaxpomdp.policy.vectors import AlphaVectors
+from jaxpomdp.reading import quoted, read_bytes
 
 
 def _own_layout(model: Model) -> Layout:

@@ -10,11 +10,11 @@ import numpy as np
 from jaxpomdp.arrays import ranges
 from jaxpomdp.formats.pomdp.statements import KEYWORDS, Statements
 from jaxpomdp.formats.pomdp.tokens import ANY, Tokens, is_integer
-from jaxpomdp.formats.text import quoted
 from jaxpomdp.model import Axes, Names, checks
 from jaxpomdp.model.core import Objective
 from jaxpomdp.model.limits import check_sizes
 from jaxpomdp.model.structure import assign_priority
+from jaxpomdp.reading import quoted
 
 _LETTER = r"[A-Za-z_\\]|[^\x00-\x7f]"  # the backslash stands in for bytes that are not UTF-8
 _NAME = re.compile(rf"(?:{_LETTER})(?:{_LETTER}|[0-9.-])*")

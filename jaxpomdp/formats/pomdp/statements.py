@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpomdp.formats.pomdp.tokens import Tokens, is_integer
-from jaxpomdp.formats.text import quoted
+from jaxpomdp.reading import quoted
 
 KEYWORDS = ("discount", "values", "states", "actions", "observations", "start", "T", "O", "R")
 START_LISTS = ("include", "exclude")

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxpomdp.errors import InputError, file_error
-from jaxpomdp.formats.text import number_in, quoted, shortened
+from jaxpomdp.formats.text import number_in
 from jaxpomdp.model import Names
 from jaxpomdp.model.checks import MAX_MAGNITUDE
+from jaxpomdp.reading import quoted, shortened
 
 ANY = -1  # the index that `*` stands for
 _UNKNOWN = -2

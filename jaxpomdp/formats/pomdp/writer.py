@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxpomdp.arrays import grouped
-from jaxpomdp.formats.legal_names import legal_names
 from jaxpomdp.formats.pomdp.flat import flat_tables
 from jaxpomdp.formats.pomdp.statements import KEYWORDS, START_LISTS
 from jaxpomdp.formats.wildcards import Wildcards, as_column
 from jaxpomdp.formats.writing import field_words, joined, number_words
 from jaxpomdp.model import Model
+from jaxpomdp.model.legal_names import legal_names
 
 _RESERVED = {*KEYWORDS, *START_LISTS, "uniform", "identity", "reset", "reward", "cost"}
 _ILLEGAL = re.compile(r"[^A-Za-z0-9_-]+")

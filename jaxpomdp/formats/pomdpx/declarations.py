@@ -9,10 +9,10 @@ from xml.etree.ElementTree import Element
 from jaxpomdp.errors import InputError
 from jaxpomdp.formats.pomdp.tokens import is_integer
 from jaxpomdp.formats.pomdpx.document import Document
-from jaxpomdp.formats.text import quoted, shortened
 from jaxpomdp.model.factored.flatten import Spaces
 from jaxpomdp.model.factored.space import MAX_LABELS, Space, Variable, observed_first
 from jaxpomdp.model.names import Names
+from jaxpomdp.reading import quoted, shortened
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 

@@ -10,8 +10,8 @@ from jaxpomdp.formats.pomdp.tokens import ANY
 from jaxpomdp.formats.pomdpx.declarations import Role, Symbol
 from jaxpomdp.formats.pomdpx.document import Document
 from jaxpomdp.formats.pomdpx.rules import RuleList
-from jaxpomdp.formats.text import quoted
 from jaxpomdp.model.limits import check_entries
+from jaxpomdp.reading import quoted
 
 _PARTS = ("Node", "Terminal", "SubDAG")
 

@@ -9,8 +9,9 @@ from xml.parsers import expat
 import numpy as np
 
 from jaxpomdp.errors import InputError, file_error, printable
-from jaxpomdp.formats.text import number_in, quoted, shortened
+from jaxpomdp.formats.text import number_in
 from jaxpomdp.model.checks import MAX_MAGNITUDE
+from jaxpomdp.reading import quoted, shortened
 
 _OPENS_WITH_TAG = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*<")  # past any byte-order mark
 _LEADING_SPACE = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]+(?=<)")

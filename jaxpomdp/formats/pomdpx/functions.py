@@ -10,7 +10,7 @@ from jaxpomdp.formats.pomdpx.diagrams import read_diagram
 from jaxpomdp.formats.pomdpx.document import Document
 from jaxpomdp.formats.pomdpx.rules import Rules
 from jaxpomdp.formats.pomdpx.tables import read_table
-from jaxpomdp.formats.text import quoted
+from jaxpomdp.reading import quoted
 
 
 class Section(NamedTuple):

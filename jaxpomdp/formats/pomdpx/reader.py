@@ -12,12 +12,13 @@ from jaxpomdp.formats.pomdpx.declarations import Role, Symbol, read_declarations
 from jaxpomdp.formats.pomdpx.document import Document
 from jaxpomdp.formats.pomdpx.functions import Function, in_stages
 from jaxpomdp.formats.pomdpx.rules import Cells, Rules
-from jaxpomdp.formats.text import quoted, says_negated_costs
+from jaxpomdp.formats.text import says_negated_costs
 from jaxpomdp.model import Model, checks
 from jaxpomdp.model.core import Objective, sign_of
 from jaxpomdp.model.factored.flatten import Outcomes, flatten, start_belief
 from jaxpomdp.model.factored.space import Points, Space
 from jaxpomdp.model.factored.steps import Choice, Step, normalise
+from jaxpomdp.reading import quoted
 
 
 def read_pomdpx(

@@ -11,7 +11,7 @@ from jaxpomdp.formats.pomdp.tokens import ANY
 from jaxpomdp.formats.pomdpx.declarations import Symbol
 from jaxpomdp.formats.pomdpx.document import Document, words
 from jaxpomdp.formats.pomdpx.rules import RuleList
-from jaxpomdp.formats.text import quoted
+from jaxpomdp.reading import quoted
 
 _EACH = ANY - 1
 _WILDCARDS = {"*": ANY, "-": _EACH}

@@ -8,12 +8,12 @@ import numpy as np
 import scipy.sparse
 
 from jaxpomdp.arrays import batches
-from jaxpomdp.formats.legal_names import legal_names
 from jaxpomdp.formats.pomdp.tokens import ANY
 from jaxpomdp.formats.pomdpx.factoring import Factored, entry_rows, factor, marginal
 from jaxpomdp.formats.wildcards import Wildcards, as_column
 from jaxpomdp.formats.writing import field_words, joined, number_words
 from jaxpomdp.model import Model
+from jaxpomdp.model.legal_names import legal_names
 
 
 class _Axis(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from jaxpomdp.formats.text import shortened
+from jaxpomdp.reading import shortened
 
 
 def legal_names(
