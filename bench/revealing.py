@@ -18,7 +18,7 @@ from processes import print_table
 
 import jaxpomdp as jp
 
-COLOURS = {"PPO": "#0072b2", "DQN": "#d55e00", "A2C": "#009e73"}
+LEARNERS = "PPO", "DQN", "A2C"
 EPISODE_STEPS, RUNS, STEPS = 100, 500, 500
 
 
@@ -43,16 +43,17 @@ def trained(model: jp.Model, name: str, seed: int, steps: int) -> dict:
 def draw(path: Path, exact: np.ndarray, curves: dict[str, np.ndarray]) -> None:
     from matplotlib.figure import Figure
 
+    from jaxpomdp.plot import style
+
     figure, times = Figure((8, 2.9), layout="constrained"), np.arange(1, STEPS + 1)
     panels = figure.subplots(1, len(curves), sharey=True)
-    for axes, (name, runs) in zip(panels, curves.items(), strict=True):
-        axes.plot(times, runs.T, color=COLOURS[name], alpha=0.4, linewidth=0.8)
-        axes.plot(times, runs.mean(axis=0), color=COLOURS[name], linewidth=2, label="mean of seeds")
+    for axes, colour, (name, runs) in zip(panels, style.COLOURS, curves.items(), strict=False):
+        axes.plot(times, runs.T, color=colour, alpha=0.4, linewidth=0.8)
+        axes.plot(times, runs.mean(axis=0), color=colour, linewidth=2, label="mean of seeds")
         axes.plot(times, exact, "k--", linewidth=1.3, label="exact strategy")
         axes.set(title=name, xlabel="step", xlim=(0, STEPS))
         axes.set_yscale("symlog", linthresh=1, linscale=0.4)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc="center right", fontsize=8)
+        style.tidy(axes).legend(frameon=False, loc="center right", fontsize=8)
     panels[0].set(ylabel="odd steps not yet cancelled", ylim=(-0.1, 1.2 * STEPS))
     figure.savefig(path, dpi=100)
 
@@ -66,7 +67,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=np.inf)
     options, began = parser.parse_args(), time.perf_counter()
     options.results.mkdir(parents=True, exist_ok=True)
-    model, results = jp.load("revealing-tiger"), {name: [] for name in COLOURS}
+    model, results = jp.load("revealing-tiger"), {name: [] for name in LEARNERS}
     for seed in range(options.seeds):
         for name, runs in results.items():
             path = options.results / f"{name}-{options.steps}-{seed}.json"

@@ -175,7 +175,8 @@ def test_benchmark_races_a_plug_in_and_resumes(run, tmp_path, monkeypatch):
     first = json.loads(out, parse_constant=pytest.fail)
     assert (code, first["output"]) == (0, "benchmark.csv")
     assert "chatter" in err
-    assert "tiger, plug_in:chatty, seed 0: " in err
+    assert "absent, plug_in:chatty, seed 0: failed" in err
+    assert "tiger, plug_in:chatty" not in err
     assert [row["failures"] for row in first["summary"]] == [0, 0, 1, 1]
     assert first["summary"][1]["lower"] == {
         "mean": first["runs"][1]["trace"][-1][1],

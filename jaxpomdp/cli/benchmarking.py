@@ -59,6 +59,9 @@ def _imported(name: str) -> Callable:
 
 
 def _show(run: "Run") -> None:
+    """In a pipe, only failures."""
+    if not (run.failed or sys.stderr.isatty()):
+        return
     outcome = run.error
     if run.trace:
         outcome = f"{run.seconds:.1f} s  {bounds_text(*run.trace[-1][1:])}"

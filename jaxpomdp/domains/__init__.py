@@ -3,7 +3,7 @@
 import importlib
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxpomdp.domains.bridges import bridge
 from jaxpomdp.domains.grids import Grid
@@ -17,10 +17,16 @@ from jaxpomdp.domains.tigers import revealing_tiger, tiger
 from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, require_model
 
+if TYPE_CHECKING:
+    from jaxpomdp.domains.generative_rocks import generative_rocksample
+    from jaxpomdp.domains.ships import battleship
+
 __all__ = [
     "Grid",
+    "battleship",
     "bridge",
     "build",
+    "generative_rocksample",
     "grid_of",
     "inspection",
     "is_built_in",

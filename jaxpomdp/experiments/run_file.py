@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxpomdp.errors import InputError, file_error
 from jaxpomdp.experiments.results import FAILED, Run, RunKey
-from jaxpomdp.formats.text import quoted
+from jaxpomdp.reading import quoted
 from jaxpomdp.saving import replacing
 from jaxpomdp.solvers.solution import Status, TraceRow
 

@@ -13,7 +13,7 @@ Naming: TypeAlias = Callable[[Any, Any], str]  # from an axis's `Names` and an i
 def captions(model: Model, choices: dict[int, Choice], name: Naming) -> tuple[list[str], Arrows]:
     """The lines of text in a node, and on the arrows that leave it."""
     names = {action: name(model.actions, action) for action in choices}
-    title = [_with_chance(names[action], choice.chance) for action, choice in choices.items()]
+    title = [with_chance(names[action], choice.chance) for action, choice in choices.items()]
     is_alike = all(
         choice.edges == next(iter(choices.values())).edges for choice in choices.values()
     )
@@ -37,9 +37,9 @@ def arrows_of(model: Model, edges: list[Edge], action: str, name: Naming) -> Arr
         for (target, chance), seen in groups.items():
             names = [name(model.observations, each) for each in seen if len(seen) < possible]
             cause = ": ".join(filter(None, [action, place, ", ".join(names)]))
-            arrows.setdefault(target, []).append(_with_chance(cause, chance))
+            arrows.setdefault(target, []).append(with_chance(cause, chance))
     return arrows
 
 
-def _with_chance(text: str, chance: float) -> str:
+def with_chance(text: str, chance: float) -> str:
     return text if chance == 1 else f"{text} ({chance:.3g})".lstrip()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxpomdp.bounds.mdp import value_iterates
+from jaxpomdp.display.text import AtLeast, AtMost
 from jaxpomdp.explain.inputs import reward_unit
 from jaxpomdp.fixed_point import last
 from jaxpomdp.model import Model, require_model
@@ -22,7 +23,10 @@ class Interval(NamedTuple):
     upper: float
 
     def __str__(self) -> str:
-        return " to ".join(dict.fromkeys(f"{end:.6g}" for end in self))
+        """One number if the ends agree to six digits; otherwise both, rounded outwards."""
+        if f"{self.lower:.6g}" == f"{self.upper:.6g}":
+            return f"{self.lower:.6g}"
+        return f"{AtLeast(self.lower)!s} to {AtMost(self.upper)!s}"
 
 
 class Information(NamedTuple):
@@ -35,7 +39,7 @@ class Information(NamedTuple):
     of_observations: Interval  # what `optimal` gains on `blind`
     of_seeing_state: Interval  # what `fully_observed` gains on `optimal`
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         titles = (
             "with no observations",
             "with the observations",

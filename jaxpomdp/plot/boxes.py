@@ -8,7 +8,7 @@ from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
 from matplotlib.path import Path
 
 from jaxpomdp.plot import style
-from jaxpomdp.plot.layering import Layout, laid_out
+from jaxpomdp.plot.layering import TURN, Layout, laid_out
 from jaxpomdp.plot.words import PLAIN, SMALL, width
 
 _LINE, _PADDING = 1.3 * SMALL, 5.0  # points
@@ -29,20 +29,30 @@ class Arrow(NamedTuple):
     weight: float = 1.0  # the line's width
 
 
-def draw(boxes: list[Box], arrows: list[Arrow], heading: str, sideways: bool, ax: Any) -> Axes:
-    """From box 0 downwards, or to the right. A new figure gets the size that the text needs; on
-    the caller's axes, the text shrinks to fit."""
+def layout_of(boxes: list[Box], arrows: list[Arrow], sideways: bool = False) -> Layout:
     way = -1 if sideways else 1
-    layout = laid_out(
+    return laid_out(
         [_box_size(box)[::way] for box in boxes],
         [arrow[:2] for arrow in arrows],
         [_label_size(arrow.label)[::way] for arrow in arrows],
     )
+
+
+def draw(boxes: list[Box], arrows: list[Arrow], heading: str, sideways: bool, ax: Any) -> Axes:
+    """From box 0 downwards, or to the right. A new figure gets the size that the text needs; on
+    the caller's axes, the text shrinks to fit."""
+    way = -1 if sideways else 1
+    layout = layout_of(boxes, arrows, sideways)
     centres, sizes = layout.centres[:, ::way], layout.sizes[:, ::way]
     low, high = (centres - sizes / 2).min(axis=0) - 8, (centres + sizes / 2).max(axis=0) + 8
     inches = np.maximum(high - low, (width(heading, SMALL + 1), 0)) / 72
     inches *= min(1, *(_LARGEST / inches))
-    is_ours, ax = ax is None, style.axes_for(ax, tuple(inches + np.array([0.15, 0.55])))
+    is_ours, ax = (
+        ax is None,
+        style.axes_for(
+            ax, tuple(inches + np.array([0.15, 0.15 + 0.2 * len(heading.splitlines())]))
+        ),
+    )
     scale = min(1.2, *((72 * inches if is_ours else style.extent(ax)) / (high - low)))
     ax.set(xlim=(low[0], high[0]), ylim=(high[1], low[1]), aspect="equal")
     ax.set_axis_off()
@@ -67,10 +77,10 @@ def draw(boxes: list[Box], arrows: list[Arrow], heading: str, sideways: bool, ax
         curve = Path(np.asarray(path.vertices)[:, ::way], path.codes)
         ax.add_patch(FancyArrowPatch(path=curve, arrowstyle="-|>", gid=name, **look))
         if arrow.label:
+            turns = layout.centres[route[0], 1] == layout.centres[route[-1], 1]
+            place = centres[route[1]] + np.array([0, turns * TURN / 2])[::way]
             ground = {"facecolor": "white", "edgecolor": "none", "pad": scale}
-            ax.text(
-                *centres[route[1]], arrow.label, size=scale * _NOTE, bbox=ground, gid=name, **text
-            )
+            ax.text(*place, arrow.label, size=scale * _NOTE, bbox=ground, gid=name, **text)
     return ax
 
 
@@ -86,36 +96,25 @@ def _label_size(label: str) -> tuple[float, float]:
 
 def _paths(layout: Layout) -> list[Path]:
     """Straight through each layer, and curved between them."""
-    centres, sizes, depths, routes = layout
+    (across, along), lengths, depths = layout.centres.T, layout.sizes[:, 1] / 2, layout.depths / 2
     ports, paths = _ports(layout), []
-    for number, route in enumerate(routes):
-        source, label, target = route[0], route[1], route[-1]
-        leaves = np.sign(centres[label, 1] - centres[source, 1])
-        arrives = np.sign(centres[target, 1] - centres[route[-2], 1])
+    for number, (source, *slots, target) in enumerate(layout.routes):
+        leaves, arrives = np.sign(along[[slots[0], target]] - along[[source, slots[-1]]])
         start, end = ports[number, 0], ports[number, -1]
         # Each straight stretch is a place across, and where it begins and ends along.
-        stretches = [
-            (start, *centres[source, 1] + leaves * np.array([sizes[source, 1], depths[source]]) / 2)
-        ]
-        if leaves == arrives:
-            for slot in route[1:-1]:
-                across, along = centres[slot]
-                stretches.append(
-                    (across, along - leaves * depths[slot] / 2, along + leaves * depths[slot] / 2)
-                )
-        else:  # it turns round in its label
-            across, along = centres[label]
-            side = np.copysign(max(sizes[label, 0] / 4, 4), end - start)
-            top = along - depths[label] / 2
-            stretches += [(across - side, top, along), (across + side, along, top)]
-        stretches.append(
-            (
-                end,
-                *centres[target, 1]
-                - arrives * np.array([depths[target] + 10, sizes[target, 1] + 1]) / 2,
-            )
-        )
-        paths.append(_joined(stretches))
+        stretches = [(start, *along[source] + leaves * np.array([lengths[source], depths[source]]))]
+        for slot in slots:
+            first, last = along[slot] - leaves * depths[slot], along[slot] + leaves * depths[slot]
+            if leaves == arrives:
+                stretches.append((across[slot], first, last))
+            else:  # it turns round just short of its label
+                side, last = np.copysign(5, end - start), along[slot] - lengths[slot] + TURN - 6
+                stretches += [
+                    (across[slot] - side, first, last),
+                    (across[slot] + side, last, first),
+                ]
+        head = np.array([depths[target] + 5, lengths[target] + 0.5])
+        paths.append(_joined([*stretches, (end, *along[target] - arrives * head)]))
     return paths
 
 

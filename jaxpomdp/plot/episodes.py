@@ -9,7 +9,7 @@ from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Model, checks, require_model
 from jaxpomdp.model.factored.variables import Variables, variables
 from jaxpomdp.model.names import Names
-from jaxpomdp.plot.words import named, shown
+from jaxpomdp.plot.words import named, setting
 from jaxpomdp.simulation import Simulation, simulate
 from jaxpomdp.simulation.episodes import Trajectories
 
@@ -131,5 +131,5 @@ def _values(model: Model, chosen: list[int]) -> tuple[scipy.sparse.csr_array, li
         factor = factors[at]
         first = int(len(factor) == 2 and len(chosen) > 1)
         parts.append(_identity(len(factor))[positions[at]].T.tocsr()[first:])
-        labels += [f"{shown(factor.name, 14)}={shown(each, 14)}" for each in factor.values[first:]]
+        labels += [setting(factor.name, each) for each in factor.values[first:]]
     return scipy.sparse.vstack(parts, format="csr"), labels

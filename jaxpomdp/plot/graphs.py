@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxpomdp.almost_sure.verdicts import Verdict
+from jaxpomdp.display.text import counted
 from jaxpomdp.errors import require_count, require_type
 from jaxpomdp.explain.captions import Arrows, arrows_of, captions
 from jaxpomdp.explain.compacting import Compact, compact
@@ -17,14 +18,17 @@ from jaxpomdp.model import Model, require_model
 from jaxpomdp.plot import boxes
 from jaxpomdp.plot.boxes import Arrow, Box
 from jaxpomdp.plot.episodes import policy_in, recorded
-from jaxpomdp.plot.words import named, shown
+from jaxpomdp.plot.slices import live_states
+from jaxpomdp.plot.words import named, shown, worth
 from jaxpomdp.policy.controller import Controller
 
 MAX_NODES = 200
-_ARROWS_EACH = 3  # for each node that is allowed
+_ARROWS_EACH = 4  # for each node that is allowed
+_TANGLED = 16, 1  # the most arrows, and crossings, that the eye follows
 _COMPACTED = 2_000_000  # nodes x states x observations: more take seconds, and seldom get small
 _EPISODES, _STEPS = 500, 60
 _COMMON = 0.15  # of the steps after an action, for an arrow of the summary
+_FOLLOWERS = 3
 _LABEL = 22, 4  # characters and lines
 
 
@@ -39,8 +43,8 @@ def graph(
 ) -> Axes:
     """A box for each node that the start can reach, and an arrow for each observation.
 
-    A policy with vectors is compacted first, which loses no value. One that still has more than
-    `max_nodes` nodes, or three times as many arrows, or that has no nodes at all, is summarised:
+    A policy with vectors goes through `jaxpomdp.compact` first. One that still has more than
+    `max_nodes` nodes, or four times as many arrows, or that has no nodes at all, is summarised:
     a box for each action and arrows to the likeliest next ones, from 500 episodes of `seed`.
 
     Args:
@@ -69,15 +73,45 @@ def graph(
         count = len(diagram.nodes)
     elif isinstance(given, Policy):
         count = given.shape[0]
-    size = "" if count is None else f"{count:,} node{'s' * (count != 1)}"
+    size = "" if count is None else counted(count, "node")
     if diagram is not None and len(diagram.nodes) <= most:
         nodes, arrows = _whole(diagram, checked_labels(labels, diagram.num_nodes))
-        if len(arrows) <= _ARROWS_EACH * most:
+        if len(arrows) <= _ARROWS_EACH * most and all(len(box.title) <= most for box in nodes):
             if isinstance(given, Compact):
-                size += f", {'cost' if model.objective == 'cost' else 'value'} {given.value:.5g}"
-            return boxes.draw(nodes, arrows, size, False, ax)
-    heading = f"{size or 'the policy'}, summarised by action\nshares of all steps, and of the next"
-    return boxes.draw(*_by_action(model, policy_in(given), most, seed), heading, False, ax)
+                size += f", {worth(model.objective)} {given.value:.5g}"
+            return _draw(nodes, arrows, size, ax)
+    heading = f"{size or 'the policy'}, summarised:\nwhich action follows which"
+    return _draw(*_by_action(model, policy_in(given), most, seed), heading, ax)
+
+
+def _draw(nodes: list[Box], arrows: list[Arrow], heading: str, ax: Axes | None) -> Axes:
+    if len(arrows) > _TANGLED[0] or boxes.layout_of(nodes, arrows).crossings > _TANGLED[1]:
+        nodes, arrows = _untangled(nodes, arrows)
+    return boxes.draw(nodes, arrows, heading, False, ax)
+
+
+def _untangled(nodes: list[Box], arrows: list[Arrow]) -> tuple[list[Box], list[Arrow]]:
+    """A tree of the first ways into the boxes, which list their other links. Boxes are numbered in
+    reading order, unless their titles tell them apart."""
+    places, waiting, ways_in, others = {0: 0}, [0], [], []
+    for source in waiting:
+        for arrow in (arrow for arrow in arrows if arrow.source == source):
+            if arrow.target in places or not nodes[arrow.target].title:
+                others.append(arrow)
+                continue
+            places[arrow.target] = len(places)
+            waiting.append(arrow.target)
+            ways_in.append(arrow._replace(source=places[source], target=places[arrow.target]))
+    names = {node: nodes[node].title[0] for node in waiting[1:]}
+    tree = [Box([*nodes[node].title], [*nodes[node].notes], nodes[node].action) for node in places]
+    if len(set(names.values())) < len(names):
+        for node, name in names.items():
+            names[node] = f"[{places[node]}]"
+            tree[places[node]].title[0] = f"{names[node]} {name}"
+    for source, target, label, _ in others:
+        link = f"{label} → {names.get(target, 'end')}"
+        tree[places[source]].notes.extend(link.lstrip().splitlines())
+    return tree, ways_in
 
 
 def _whole(diagram: Diagram, labels: dict[int, str]) -> tuple[list[Box], list[Arrow]]:
@@ -108,16 +142,16 @@ def _wrapped(texts: list[str]) -> list[str]:
 
 def _by_action(model: Model, policy: Any, most: int, seed: int) -> tuple[list[Box], list[Arrow]]:
     record = recorded(model, policy, None, _STEPS, seed, episodes=_EPISODES, beliefs=False)
-    taken = np.asarray(record.actions)
+    is_live = np.isin(record.states, live_states(model))
+    taken = np.where(is_live | (np.arange(is_live.shape[1]) == 0), record.actions, -1)
     counts = np.bincount(taken[taken >= 0], minlength=model.num_actions)
     ranked = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     kept = ranked if len(ranked) <= most + 1 else ranked[:most]
     nodes = [Box([], ["start"])]
-    nodes += [Box([named(model.actions, a)], [_share(counts[a] / counts.sum())], a) for a in kept]
+    busy = counts / max(counts.sum(), 1)
+    nodes += [Box([named(model.actions, a)], [f"{_share(busy[a])} of steps"], a) for a in kept]
     if rest := len(ranked) - len(kept):
-        nodes.append(
-            Box([], [f"{rest} other actions", _share(1 - counts[kept].sum() / counts.sum())])
-        )
+        nodes.append(Box([f"{rest} other actions"], [f"{_share(1 - busy[kept].sum())} of steps"]))
     end = len(nodes)
     numbers = np.full(model.num_actions + 1, end - 1)
     numbers[kept], numbers[-1] = 1 + np.arange(len(kept)), end
@@ -128,7 +162,7 @@ def _by_action(model: Model, policy: Any, most: int, seed: int) -> tuple[list[Bo
     if flows[:, end].any():
         nodes.append(Box([], ["end"]))
     shares = flows / np.maximum(flows.sum(axis=1, keepdims=True), 1)
-    is_drawn = (shares >= _COMMON) & (np.argsort(np.argsort(-shares, kind="stable")) < _ARROWS_EACH)
+    is_drawn = (shares >= _COMMON) & (np.argsort(np.argsort(-shares, kind="stable")) < _FOLLOWERS)
     is_drawn[np.arange(end + 1), shares.argmax(axis=1)] |= shares.any(axis=1)
     is_reached = np.arange(end + 1) == 0
     while is_reached.sum() < len(nodes):  # add the busiest arrow to a box that has no way in yet

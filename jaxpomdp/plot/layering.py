@@ -13,6 +13,7 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 _ACROSS, _LANE, _ALONG = 10.0, 5.0, 15.0  # points between slots, beside an arrow, between layers
+TURN = 10.0  # points before its label, for an arrow that comes back to its own layer
 _SWEEPS = 8
 
 
@@ -23,6 +24,7 @@ class Layout(NamedTuple):
     sizes: np.ndarray  # [N, 2]
     depths: np.ndarray  # [N] the size of each one's layer, along
     routes: list[list[int]]  # each arrow's slots, from its source by its label to its target
+    crossings: int
 
 
 def laid_out(
@@ -36,23 +38,34 @@ def laid_out(
         start, end = levels[source], levels[target]
         passed = [start + 1] if end >= start else [*range(start - 1, end, -1)]
         routes.append([source, *range(len(sizes), len(sizes) + len(passed)), target])
-        sizes += [size] + [(0.0, 0.0)] * (len(passed) - 1)
+        room = size[0], size[1] + TURN * (start == end)
+        sizes += [room] + [(0.0, 0.0)] * (len(passed) - 1)
         levels += passed
     links = np.array([pair for route in routes for pair in itertools.pairwise(route)], int)
     links, level_of, extents = links.reshape(-1, 2), np.array(levels), np.array(sizes)
     is_downward = level_of[links[:, :1]] < level_of[links[:, 1:]]
     links = np.where(is_downward, links, links[:, ::-1])
-    layers = _ordered(level_of, links)
-    across = _spread(layers, extents[:, 0], links)
+    layers, crossings = _ordered(level_of, links)
+    if len(arrows) == len(node_sizes) - 1:  # in a tree, each label lines up with its target
+        _, labels, targets = np.array(routes, int).reshape(-1, 3).T
+        widths = extents[:, 0].copy()
+        widths[targets] = np.maximum(widths[targets], widths[labels])
+        across = _spread(layers[::2], widths, np.array(arrows, int).reshape(-1, 2))
+        across[labels] = across[targets]
+    else:
+        across = _spread(layers, extents[:, 0], links)
     depths = np.array([extents[layer, 1].max() for layer in layers])
     # Arrows that go far sideways need more room to turn in.
     gaps = np.zeros(len(layers))
     np.maximum.at(gaps, level_of[links[:, 1]], np.abs(np.diff(across[links])[:, 0]))
     along = np.cumsum(depths + _ALONG + np.minimum(0.1 * gaps, _ALONG)) - depths / 2
-    return Layout(np.column_stack([across, along[level_of]]), extents, depths[level_of], routes)
+    return Layout(
+        np.column_stack([across, along[level_of]]), extents, depths[level_of], routes, crossings
+    )
 
 
 def _levels(count: int, arrows: Sequence[tuple[int, int]]) -> list[int]:
+    """Each node's layer."""
     levels, waiting = {0: 0}, [0]
     for node in waiting:
         for source, target in arrows:
@@ -62,7 +75,7 @@ def _levels(count: int, arrows: Sequence[tuple[int, int]]) -> list[int]:
     return [levels[node] for node in range(count)]
 
 
-def _ordered(levels: np.ndarray, links: np.ndarray) -> list[np.ndarray]:
+def _ordered(levels: np.ndarray, links: np.ndarray) -> tuple[list[np.ndarray], int]:
     """Each layer's slots, in the order with the fewest crossings that sorting by neighbours finds.
 
     The first sweep leaves a tree without any, and its branches as they were given.
@@ -81,7 +94,7 @@ def _ordered(levels: np.ndarray, links: np.ndarray) -> list[np.ndarray]:
         above, below = (ranks[ends, None] - ranks[ends] for ends in links.T)
         if (crossings := (is_level & (above * below < 0)).sum()) < fewest:
             best, fewest = list(layers), crossings
-    return best
+    return best, int(fewest)
 
 
 def _means(slots: np.ndarray, values: np.ndarray, otherwise: np.ndarray) -> np.ndarray:

@@ -7,15 +7,16 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import Bbox, TransformedBbox
 
 from jaxpomdp.explain.switching import Profile, profile
 from jaxpomdp.model import Model
 from jaxpomdp.plot import style
 from jaxpomdp.plot.slices import Move, Slice
-from jaxpomdp.plot.words import PLAIN, SMALL, named, width
+from jaxpomdp.plot.words import PLAIN, SMALL, named, shown, width
 
 _ROW = 23  # points for one observation's arrow and its text
-_RIVALS = 5  # actions that are drawn although they are never the best
+_RIVALS = 3  # actions that are drawn although they are never the best
 
 
 def value(
@@ -49,36 +50,38 @@ def value(
     curves, origin = profile(line.ahead, line.corners, line.left, lookahead), line.origin(belief)
     heading, moves = line.moves(origin, action)
     rows = len(moves) + 0.8 if moves else 0
-    ax = style.axes_for(ax, (style.SIZE[0], 3.7 + rows * _ROW / 72))
+    ax = style.axes_for(ax, (style.SIZE[0], 3.9 + rows * _ROW / 72))
     strip = min(0.55, rows * _ROW / (0.92 * style.extent(ax)[1]))  # its share of the height
     winners = [curves.first, *(model.actions.index(change.after) for change in curves.thresholds)]
-    entries = _draw_curves(ax, model, curves, winners, strip)
-    _draw_regions(ax, model, [change.share for change in curves.thresholds], winners, strip)
+    top = _draw_regions(ax, model, [change.share for change in curves.thresholds], winners, strip)
+    entries = _draw_curves(ax, model, curves, winners, strip, top)
     if moves:
         _draw_moves(ax, origin[1], heading, moves, strip)
     if not all(move.is_inside for move in moves):
         hollow = Line2D([], [], color=style.INK, marker="o", mfc="white", ls="")
-        entries.append((hollow, "off the line"))
+        entries.append((hollow, "projected on the line"))
     names = line.names
     ticks = [f"0\n{names[0]}", "0.25", "0.5", "0.75", f"1\n{names[1]}"]
     ax.set_xticks(np.linspace(0, 1, 5), ticks, **PLAIN)
     ax.set_xlabel(f"P({names[1]})" if line.is_of_states else "share of the way", **PLAIN)
-    ax.set_ylabel(line.worth, y=(1 + strip) / 2)
+    ax.set_ylabel(line.worth, y=(top + strip) / 2)
     ax.set_xlim(0, 1)
     style.legend_below(ax, entries, 42)
     return ax
 
 
 def _draw_curves(
-    ax: Axes, model: Model, curves: Profile, winners: list[int], strip: float
+    ax: Axes, model: Model, curves: Profile, winners: list[int], strip: float, top: float
 ) -> list[tuple[Any, str]]:
+    """Between two heights of the axes. Gives the legend's entries."""
     best = np.max(list(curves.values.values()), axis=0)
     # The view is for the best values, with room to see the others fall away from them.
     span = max(np.ptp(best), 0.02 * np.abs(best).max()) or 1.0
-    worst = max(min(map(np.min, curves.values.values())), best.min() - 0.5 * span)
+    worst = max(min(map(np.min, curves.values.values())), best.min() - 0.35 * span)
     low, high = np.sort(model.sign * np.array([worst, best.max()]))
-    low, high = low - 0.08 * span, high + 0.35 * span
-    ax.set_ylim(low - (high - low) * strip / (1 - strip), high)
+    low, high = low - 0.06 * span, high + 0.06 * span
+    ax.set_ylim(*low + (high - low) * (np.array([0, 1]) - strip) / (top - strip))
+    window = TransformedBbox(Bbox([[0, strip], [1, top]]), ax.transAxes)
     ticks = np.asarray(MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(low, high))
     ax.set_yticks(ticks[(ticks >= low) & (ticks <= high)])
     near = [action for action, values in curves.values.items() if values.max() >= worst]
@@ -87,21 +90,32 @@ def _draw_curves(
     for action in sorted({*winners, *[each for each in near if each not in winners][:_RIVALS]}):
         values, look = model.sign * curves.values[action], style.stroke(action)
         (curve,) = ax.plot(curves.knots, values, linewidth=1.3, gid=f"action-{action}", **look)
+        curve.set_clip_box(window)
         entries.append((curve, named(model.actions, action)))
-    ax.plot(curves.knots, model.sign * best, color=style.INK, lw=5, alpha=0.25, gid="best")
+    borders = itertools.pairwise([0, *(change.share for change in curves.thresholds), 1])
+    for action, (left, right) in zip(winners, borders, strict=True):
+        knots = np.unique(np.clip(curves.knots, left, right))
+        values, colour = (
+            model.sign * np.interp(knots, curves.knots, best),
+            style.stroke(action)["color"],
+        )
+        ax.plot(knots, values, color=colour, linewidth=3.2, solid_capstyle="butt", gid="best")
     return entries
 
 
 def _draw_regions(
     ax: Axes, model: Model, shares: list[float], winners: list[int], strip: float
-) -> None:
-    across, frame = style.extent(ax)[0], ax.get_xaxis_transform()
+) -> float:
+    """Gives the height of the axes up to which their names leave room."""
+    (across, down), frame, tallest = style.extent(ax), ax.get_xaxis_transform(), float(SMALL)
     text = {"transform": frame, "fontsize": SMALL, "ha": "center", **PLAIN}
     for action, (left, right) in zip(winners, itertools.pairwise([0, *shares, 1]), strict=True):
         ax.axvspan(left, right, strip, 1, color=style.tint(action), linewidth=0, zorder=0)
         name, room = named(model.actions, action), (right - left) * across
         if room > SMALL:
             turn = 0 if room > width(name) + 4 else 90
+            name = shown(name, 12) if turn else name
+            tallest = max(tallest, width(name)) if turn else tallest
             ax.text((left + right) / 2, 0.98, name, va="top", rotation=turn, **text)
     free = -np.inf
     for share in shares:
@@ -110,12 +124,12 @@ def _draw_regions(
         if share * across - half > free:
             ax.text(share, 1.01, number, va="bottom", **text)
             free = share * across + half
+    return max(0.97 - tallest / down, (1 + strip) / 2)
 
 
 def _draw_moves(ax: Axes, origin: float, heading: str, moves: list[Move], strip: float) -> None:
     across, frame = style.extent(ax)[0], ax.get_xaxis_transform()
     row = strip / (len(moves) + 0.8)
-    ax.fill_between([0, 1], 0, strip, transform=frame, color="white", zorder=2.2)
     ax.plot([0, 1], [strip] * 2, transform=frame, color=style.FAINT, linewidth=0.8, zorder=2.3)
     ink = {"transform": frame, "color": style.INK, "zorder": 3, "clip_on": False}
 
@@ -134,5 +148,8 @@ def _draw_moves(ax: Axes, origin: float, heading: str, moves: list[Move], strip:
         face = style.INK if move.is_inside else "white"
         ax.plot(share, height, marker="o", markersize=5, mfc=face, gid="posterior", **ink)
         write(
-            f"{move.text}, at {share:.3g}", (origin + share) / 2, height + 0.14 * row, va="bottom"
+            f"{move.seen}: {share:.3g}, then {move.then}",
+            (origin + share) / 2,
+            height + 0.17 * row,
+            va="bottom",
         )

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
+from matplotlib.patheffects import withStroke
 
 from jaxpomdp.domains.grids import OFF_MAP, Grid
 from jaxpomdp.errors import InputError, require_count
@@ -20,6 +21,7 @@ from jaxpomdp.plot.words import PLAIN, SMALL, named, shown, width
 _MOST_PANELS = 8
 _MOST_CELLS = 1 << 24
 _WALL = "#9a9a9a"
+_HALO = [withStroke(linewidth=2.2, foreground="white")]
 _AGENT: dict[str, Any] = {"marker": "o", "color": style.COLOURS[1], "mec": "white"}
 _TARGET: dict[str, Any] = {"marker": "X", "color": style.INK, "mec": "white"}
 
@@ -120,25 +122,30 @@ class Map:
             heading += f": {named(self._model.actions, int(told.actions[step]))}"
             taken = self._draw_truth(ax, told.states[before : step + 1], cell)
         for (row, column), mark in self._marks.items():
-            text, ink = shown(mark, 6), "white" if shades[row, column] > 0.45 else style.INK
+            text = shown(mark, 6)
             size = min(SMALL, 0.8 * cell, 0.85 * cell * SMALL / max(width(text), 1))
             if (row, column) not in taken:
-                options = {"ha": "center", "va": "center_baseline", "color": ink, **PLAIN}
-                ax.text(column, row, text, fontsize=max(size, 4), zorder=5, **options)
+                options = {"ha": "center", "va": "center_baseline", "path_effects": _HALO, **PLAIN}
+                ax.text(
+                    column, row, text, fontsize=max(size, 4), color=style.INK, zorder=5, **options
+                )
         style.title(ax, heading, fontsize=SMALL)
 
     def _draw_truth(self, ax: Axes, states: np.ndarray, cell: float) -> list[tuple]:
         """Gives the cells that now hold a marker."""
-        path, taken = self._agent[states], []
+        path = self._agent[states]
         legs = np.stack([path[:-1], path[1:]], axis=1)  # [T, 2, 2]
         is_walked = (np.abs(legs[:, 0] - legs[:, 1]) <= 1).all(axis=1) & (legs >= 0).all(
             axis=(1, 2)
         )
         walked = list(legs[is_walked, :, ::-1])
         ax.add_collection(LineCollection(walked, color=_AGENT["color"], linewidth=1.3, zorder=3))
-        for name, places, look in ("agent", self._agent, _AGENT), ("target", self._target, _TARGET):
-            if places is not None and places[states[-1], 0] >= 0:
-                taken.append(tuple(places[states[-1]].tolist()))
-                size = np.clip(0.6 * cell, 5, 11) * (1 if len(set(taken)) == len(taken) else 0.7)
-                ax.plot(*taken[-1][::-1], markersize=size, zorder=4, gid=name, **look)
+        movers = {"agent": (self._agent, _AGENT), "target": (self._target, _TARGET)}
+        now = {name: at[states[-1]] for name, (at, _) in movers.items() if at is not None}
+        taken = [tuple(place.tolist()) for place in now.values()]
+        apart = 0.2 * (len(set(taken)) < len(taken))
+        for (name, (row, column)), shift in zip(now.items(), (apart, -apart), strict=False):
+            if row >= 0:
+                look = {"markersize": np.clip(0.6 * cell, 6, 11), **movers[name][1]}
+                ax.plot(column + shift, row + shift, zorder=4, gid=name, **look)
         return taken

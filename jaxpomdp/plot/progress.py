@@ -8,13 +8,15 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from jaxpomdp.display.text import AtLeast, AtMost
 from jaxpomdp.errors import InputError
+from jaxpomdp.experiments import Benchmark
 from jaxpomdp.plot import style, traces
 from jaxpomdp.plot.traces import Panels, Trace
-from jaxpomdp.plot.words import SMALL, shown
+from jaxpomdp.plot.words import SMALL, shown, worth
 
 _LONG_RUN = 30  # times its first row's seconds
-_GAPS_IN_VIEW = 6
+_GAPS_IN_VIEW = 3
 _MOST_PANELS = 100
 
 
@@ -36,6 +38,8 @@ def bounds(
         label: the run's name in the legend. Runs that are drawn on the same axes join it.
     """
     given = traces.opened(solution)
+    if isinstance(given, Benchmark):
+        raise InputError("this is a whole benchmark; draw it with jaxpomdp.plot.benchmark.")
     runs = given if isinstance(given, Mapping) and "trace" not in given else {label or "": given}
     drawn = [traces.trace_of(*run) for run in runs.items()]
     if not drawn:
@@ -51,9 +55,9 @@ def bounds(
         style.legend(ax, _entries([], gap))
     if len(names) == 1:
         seconds, lower, upper = drawn[0].rows[-1]
-        summary = f"{lower:.6g} to {upper:.6g}, a gap of {upper - lower:.2g}, after {seconds:.3g} s"
-        style.title(ax, summary)
-    elif ", a gap of " in ax.get_title():
+        summary = f"{AtLeast(lower)!s} to {AtMost(upper)!s} after {seconds:.3g} s"
+        style.title(ax, summary, gid="summary")
+    elif ax.title.get_gid() == "summary":
         ax.set_title("")
     return ax
 
@@ -121,8 +125,7 @@ def _draw(ax: Axes, runs: list[Trace], names: list[str], gap: bool, log_time: bo
     elif (values > 0).any():
         ax.set_yscale("log")
         _plain_ticks(ax.yaxis, values)
-    worth = "cost" if runs[0].objective == "cost" else "value"
-    ax.set(xlabel="seconds", ylabel="gap" if gap else f"{worth} at the start")
+    ax.set(xlabel="seconds", ylabel="gap" if gap else f"{worth(runs[0].objective)} at the start")
 
 
 def _plain_ticks(axis: Any, values: np.ndarray) -> None:
@@ -139,7 +142,11 @@ def _plain_ticks(axis: Any, values: np.ndarray) -> None:
 
 def _focus(ax: Axes, values: np.ndarray, finals: np.ndarray) -> None:
     """First bounds can be so loose that they would flatten the rest."""
-    reach = max(_GAPS_IN_VIEW * np.ptp(finals), 2 * np.abs(finals).max())
-    low, high = np.clip([values.min(), values.max()], finals.min() - reach, finals.max() + reach)
+    reach = max(_GAPS_IN_VIEW * np.ptp(finals), np.abs(finals).max())
+    clipped = np.clip(values, finals.min() - reach, finals.max() + reach)
+    near = values[values == clipped]
+    low, high = (
+        extreme(near if np.ptp(near) > 0.05 * reach else clipped) for extreme in (min, max)
+    )
     if high - low > 1e-9 * abs(high):
         ax.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))

@@ -4,13 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxpomdp.display.text import counted
 from jaxpomdp.errors import InputError, require_type
 from jaxpomdp.explain.inputs import checked_belief
 from jaxpomdp.explain.outlook import Outlook, one_fewer
 from jaxpomdp.explain.switching import checked_corners
 from jaxpomdp.explain.trees import Decision, decided, outcomes
 from jaxpomdp.model import Model, require_model
-from jaxpomdp.plot.words import named
+from jaxpomdp.model.factored.variables import Variables
+from jaxpomdp.plot.words import named, setting, shown, worth
 
 _CANDIDATES = 32  # states that are tried as corners
 _MOST_MOVES = 5
@@ -18,7 +20,8 @@ _NEAR = 1e-6
 
 
 class Move(NamedTuple):
-    text: str  # the observation, its chance and the next action
+    seen: str  # the observation, with its chance
+    then: str  # the next action
     weights: np.ndarray  # [N] of the corners
     is_inside: bool  # or else the weights are those of a projection
 
@@ -107,6 +110,14 @@ class Slice:
 
     @property
     def names(self) -> list[str]:
+        states = self.model.states
+        if isinstance(states, Variables) and len(states.members) > 1 and self.is_of_states:
+            values = states.decode(self.corners.argmax(axis=1))
+            differing = [name for name, column in values.items() if len(set(column)) > 1]
+            return [
+                shown(" ".join(setting(name, values[name][at]) for name in differing), 32)
+                for at in range(len(self.corners))
+            ]
         ordinals = "first", "second", "third"
         return [
             named(self.model.states, int(corner.argmax())) if corner.max() == 1 else f"{nth} belief"
@@ -115,9 +126,8 @@ class Slice:
 
     @property
     def worth(self) -> str:
-        word = "cost" if self.model.objective == "cost" else "value"
-        steps = f"{self.left} step{'s' * (self.left != 1)} left"
-        return word if self.left is None else f"{word}, {steps}"
+        word = worth(self.model.objective)
+        return word if self.left is None else f"{word}, {counted(self.left, 'step')} left"
 
     def located(self, belief: np.ndarray) -> tuple[np.ndarray, bool] | None:
         """[N] weights and whether they give this belief; None if it shares no state with any."""
@@ -164,10 +174,12 @@ class Slice:
             if len(moves) < _MOST_MOVES and (found := self.located(posterior)):
                 then = decided(self.ahead, posterior, one_fewer(self.left), chance, self.lookahead)
                 after = named(model.actions, model.actions.index(then.action))
-                text = f"{outcome_name(model, key, places)} ({chance:.2g}), then {after}"
-                moves.append(Move(text, *found))
-        heading = f"after {named(model.actions, taken)}" + " (not the best here)" * (taken != own)
-        return heading + f", {len(moves)} of {len(seen)} outcomes" * (len(moves) < len(seen)), moves
+                text = f"{outcome_name(model, key, places)} (chance {chance:.2g})"
+                moves.append(Move(text, after, *found))
+        heading = f"after {named(model.actions, taken)}" + ", which is not the best" * (
+            taken != own
+        )
+        return heading + f" ({len(seen) - len(moves)} not shown)" * (len(moves) < len(seen)), moves
 
     def _outcomes(self, belief: np.ndarray, action: int) -> list[tuple[Any, float, np.ndarray]]:
         name = self.model.actions[action]

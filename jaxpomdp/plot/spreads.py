@@ -13,7 +13,7 @@ from jaxpomdp.plot.episodes import policy_in
 from jaxpomdp.plot.words import shown
 from jaxpomdp.simulation import Simulation, simulate
 
-_BINS = 40
+_BINS = 41
 
 
 def returns(
@@ -44,9 +44,8 @@ def returns(
         raise InputError("there is no run to draw.")
     pooled = np.concatenate([result.returns for result in results.values()])
     low, high = pooled.min(), pooled.max()
-    is_constant = high - low <= 1e-9 * abs(high)
-    half = 0.05 * (abs(high) or 1) if is_constant else 0.5 * (high - low) / _BINS
-    edges = np.linspace(low - half, high + half, _BINS + 2)
+    spare = 0.05 * (abs(high) or 1) * (high - low <= 1e-9 * abs(high))  # if all are the same
+    edges = np.linspace(low - spare, high + spare, _BINS + 1)
     ax, entries = style.axes_for(ax), []
     for place, (name, result) in enumerate(results.items()):
         shares = np.histogram(result.returns, edges)[0] / len(result.returns)

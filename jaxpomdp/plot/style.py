@@ -85,7 +85,12 @@ def title(ax: Axes, text: str, **options: Any) -> None:
 
 def legend(owner: Any, entries: Sequence[tuple[Any, str]], **options: Any) -> None:
     """Of axes or a figure. Texts are set afterwards, or one that began with "_" would be lost."""
-    options = {"frameon": False, "fontsize": SMALL, "handlelength": 2.6} | options
+    options = {
+        "frameon": False,
+        "fontsize": SMALL,
+        "handlelength": 2.6,
+        "columnspacing": 1.4,
+    } | options
     made = owner.legend([handle for handle, _ in entries], ["-"] * len(entries), **options)
     for text, (_, words) in zip(made.get_texts(), entries, strict=True):
         text.set(text=words, **PLAIN)
@@ -93,19 +98,24 @@ def legend(owner: Any, entries: Sequence[tuple[Any, str]], **options: Any) -> No
 
 def legend_below(ax: Axes, entries: Sequence[tuple[Any, str]], drop: float = 32) -> None:
     """In as many columns as fit, `drop` points under the axes."""
-    widest = max(width(words) for _, words in entries) + 5 * SMALL
     shift = ScaledTranslation(0, -drop / 72, ax.figure.dpi_scale_trans)
     place = {"bbox_to_anchor": (0.5, 0), "bbox_transform": ax.transAxes + shift}
-    columns = max(1, int(1.1 * extent(ax)[0] // widest))
-    legend(ax, entries, loc="upper center", ncols=columns, columnspacing=1.4, **place)
+    columns = _columns(entries, 1.1 * extent(ax)[0])
+    legend(ax, entries, loc="upper center", ncols=columns, **place)
 
 
 def legend_of_panels(panels: np.ndarray, entries: Sequence[tuple[Any, str]], is_ours: bool) -> None:
     """Under a figure that was made for them; on the caller's, under the first."""
     if is_ours:
         figure = panels[0].figure
-        widest = max(width(words) for _, words in entries) + 6 * SMALL
-        columns = max(1, int(72 * figure.get_figwidth() // widest))
+        columns = _columns(entries, 72 * figure.get_figwidth() - 20)
         legend(figure, entries, loc="outside lower center", ncols=columns)
     else:
         legend_below(panels[0], entries, 32 if panels[0].get_xlabel() else 0)
+
+
+def _columns(entries: Sequence[tuple[Any, str]], room: float) -> int:
+    """The most that fit in so many points."""
+    widths = [width(words) + 4.8 * SMALL for _, words in entries]
+    counts = range(len(entries), 0, -1)
+    return next((n for n in counts if sum(map(max, np.array_split(widths, n))) <= room), 1)

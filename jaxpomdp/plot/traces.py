@@ -10,7 +10,7 @@ import numpy as np
 from jaxpomdp.errors import InputError, file_error, require_type
 from jaxpomdp.experiments import Benchmark
 from jaxpomdp.experiments.run_file import read_runs
-from jaxpomdp.formats.text import decoded, read_bytes
+from jaxpomdp.reading import decoded, read_bytes
 
 
 class Trace(NamedTuple):

@@ -5,14 +5,17 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxpomdp.display.text import counted
 from jaxpomdp.errors import require_count
+from jaxpomdp.explain.captions import with_chance
 from jaxpomdp.explain.trees import Decision, decision_tree
 from jaxpomdp.model import Model
+from jaxpomdp.model.factored.variables import Variables
 from jaxpomdp.plot import boxes
 from jaxpomdp.plot.boxes import Arrow, Box
 from jaxpomdp.plot.graphs import MAX_NODES
 from jaxpomdp.plot.slices import has_several_places, likeliest_observed, outcome_name
-from jaxpomdp.plot.words import named
+from jaxpomdp.plot.words import named, setting, worth
 
 _RARE = 0.002  # the chance of reaching a decision that is not worth working out
 _BRANCHES = 4
@@ -26,7 +29,7 @@ def tree(
     belief: Any = None,
     *,
     depth: int = 2,
-    max_nodes: int = 15,
+    max_nodes: int = 12,
     steps_left: int | None = None,
     observed: str | int | None = None,
     lookahead: bool = True,
@@ -49,12 +52,15 @@ def tree(
     root = decision_tree(model, policy, belief, depth=depth, min_probability=_RARE, **options)
     levels = _likeliest(root, most)
     numbers = {decision: number for number, decision in enumerate(levels)}
-    nodes, arrows = [*map(_box, levels)], []
+    parents = {child: parent for parent in levels for child in parent.children.values()}
+    nodes, arrows = [_box(decision, parents.get(decision)) for decision in levels], []
     for decision, source in numbers.items():
         has_places, rest = has_several_places(decision.children), decision.hidden
+        has_choice = len(decision.children) > 1 or decision.hidden + decision.ends > 0
         for key, child in decision.children.items():
             if child in numbers:
                 label = f"{outcome_name(model, key, has_places)}\n{child.probability:.3g}"
+                label = label if has_choice else ""
                 arrows.append(Arrow(source, numbers[child], label, 0.6 + 1.4 * child.probability))
             else:
                 rest += child.probability
@@ -84,15 +90,30 @@ def _likeliest(root: Decision, most: int) -> dict[Decision, int]:
     return levels
 
 
-def _box(decision: Decision) -> Box:
+def _box(decision: Decision, parent: Decision | None) -> Box:
     model, belief = decision.model, decision.belief
     action = model.actions.index(decision.action)
     likeliest = np.argsort(-belief, kind="stable")[: 1 if np.count_nonzero(belief) == 2 else 2]
-    states = [
-        f"{named(model.states, state)}: {belief[state]:.3g}"
+    notes = [
+        with_chance(named(model.states, state), round(belief[state], 12))
         for state in likeliest.tolist()
         if belief[state] >= _LIKELY
     ]
-    worth = f"{'cost' if model.objective == 'cost' else 'value'} {decision.value:.4g}"
-    notes = [worth, *(states or [f"{np.count_nonzero(belief):,} possible states"])]
-    return Box([named(model.actions, action)], notes, action)
+    if parent and isinstance(model.states, Variables) and len(model.states.members) > 1:
+        notes = _news(model.states, parent.belief, belief)
+    notes = notes or [counted(np.count_nonzero(belief), "possible state")]
+    value = f"{worth(model.objective)} {decision.value:.4g}"
+    return Box([named(model.actions, action)], [value, *notes], action)
+
+
+def _news(states: Variables, before: np.ndarray, after: np.ndarray) -> list[str]:
+    """The likeliest value of the two variables whose chances have changed most."""
+    marginals = states.marginals(np.stack([before, after]))
+    changes = {name: np.abs(new - old).sum() for name, (old, new) in marginals.items()}
+    news = []
+    for name in sorted(changes, key=lambda name: -changes[name])[:2]:
+        if changes[name] > _RARE:
+            chances = marginals[name][1]
+            value = states.values[name][int(chances.argmax())]
+            news.append(with_chance(setting(name, value), round(chances.max(), 12)))
+    return news

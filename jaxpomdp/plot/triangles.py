@@ -15,10 +15,11 @@ from jaxpomdp.explain.switching import planes
 from jaxpomdp.model import Model
 from jaxpomdp.plot import style
 from jaxpomdp.plot.slices import Move, Slice
-from jaxpomdp.plot.words import PLAIN, SMALL, named
+from jaxpomdp.plot.words import PLAIN, SMALL, named, width
 
 CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
 _DIVISIONS = 120  # of each side
+_CLEAR = 0.035  # of a side: the room that a contour's label needs
 _HATCHES = "", "//", "..", "\\\\", "xx", "||", "--", "oo"
 
 
@@ -54,19 +55,20 @@ def simplex(
     values = {each: sum(_highest(part, weights) for part in parts) for each, parts in terms}
     table = np.array(list(values.values()))  # [actions, P]
 
-    ax = style.axes_for(ax, (7.6, 4.2))
+    texts = [f"{move.seen}, then {move.then}" for move in moves]
+    ax = style.axes_for(ax, (5.4 + max(map(width, [*texts, f"this belief; {heading}:"])) / 72, 4.2))
     mesh = Triangulation(*(weights @ CORNERS).T, triangles)
     entries = _draw_regions(ax, mesh, face, list(values), table)
     best = model.sign * table.max(axis=0)
     if np.ptp(best) > 1e-9 * np.abs(best).max():
         levels = ax.tricontour(mesh, best, 6, colors=style.INK, linewidths=0.6, linestyles="solid")
         levels.set_gid("contours")
-        ax.clabel(levels, fontsize=SMALL - 1, fmt="%.4g")
+        _label_contours(ax, levels, origin, moves)
         entries.append((Line2D([], [], color=style.INK, linewidth=0.6), face.worth))
     ax.fill(*CORNERS.T, fill=False, edgecolor=style.INK, linewidth=1)
-    for corner, name, lift in zip(CORNERS, face.names, (-12, -12, 7), strict=True):
+    for corner, name, lift in zip(CORNERS, face.names, (-15, -15, 7), strict=True):
         ax.annotate(name, corner, (0, lift), textcoords="offset points", ha="center", **PLAIN)
-    entries += _draw_moves(ax, origin, heading, moves) if moves else []
+    entries += _draw_moves(ax, origin, heading, moves, texts) if moves else []
     ax.set(aspect="equal", xlim=(-0.05, 1.05), ylim=(-0.06, 0.92), anchor="W")
     ax.set_axis_off()
     style.legend(ax, entries, loc="upper left", bbox_to_anchor=(0.92, 1), handleheight=1.5)
@@ -113,16 +115,31 @@ def _draw_regions(
     return entries
 
 
+def _label_contours(ax: Axes, contours: Any, origin: np.ndarray, moves: list[Move]) -> None:
+    """Each where it is furthest from the sides, the arrows and the other labels."""
+    legs = [*zip(CORNERS, np.roll(CORNERS, 1, axis=0), strict=True)]
+    legs += [(origin @ CORNERS, move.weights @ CORNERS) for move in moves]
+    taken = np.concatenate([np.linspace(*leg, 40) for leg in legs])
+    ground = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
+    for level, path in zip(contours.levels, contours.get_paths(), strict=True):
+        distances = np.linalg.norm(path.vertices[:, None] - taken, axis=2).min(axis=1)
+        if distances.max(initial=0) > _CLEAR:
+            place = path.vertices[distances.argmax()]
+            text = {"ha": "center", "va": "center", "fontsize": SMALL - 1, "bbox": ground}
+            ax.text(*place, f"{level + 0:.6g}", **text)
+            taken = np.vstack([taken, *(place + _CLEAR * np.array([[-1, 0], [0, 0], [1, 0]]))])
+
+
 def _draw_moves(
-    ax: Axes, origin: np.ndarray, heading: str, moves: list[Move]
+    ax: Axes, origin: np.ndarray, heading: str, moves: list[Move], texts: list[str]
 ) -> list[tuple[Any, str]]:
     source, ink = origin @ CORNERS, {"color": style.INK, "linestyle": "", "zorder": 4}
-    entries = [(ax.plot(*source, marker="*", markersize=10, **ink)[0], f"from here, {heading}:")]
-    for move, marker in zip(moves, style.MARKERS, strict=False):
+    entries = [(ax.plot(*source, marker="*", markersize=10, **ink)[0], f"this belief; {heading}:")]
+    for move, text, marker in zip(moves, texts, style.MARKERS, strict=False):
         place, face = move.weights @ CORNERS, style.INK if move.is_inside else "white"
         if np.hypot(*(place - source)) > 0.05:
             arrow = {"arrowstyle": "->", "color": style.INK, "shrinkA": 3, "shrinkB": 4}
             ax.annotate("", place, source, arrowprops=arrow)
         (point,) = ax.plot(*place, marker=marker, mfc=face, gid="posterior", **ink)
-        entries.append((point, move.text + " (projected)" * (not move.is_inside)))
+        entries.append((point, text + "\n(projected)" * (not move.is_inside)))
     return entries

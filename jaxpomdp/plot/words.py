@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 SMALL = 9  # points
 _LONGEST = 24
-_KINDS = {"observation": "obs.", "observed state": "place"}
 
 
 def shown(name: object, longest: int = _LONGEST) -> str:
@@ -28,8 +27,16 @@ def shown(name: object, longest: int = _LONGEST) -> str:
 def named(names: "Names", index: int) -> str:
     """A member of an axis, as "listen" or, without names, as "action 0"."""
     if names.labels is None:
-        return f"{_KINDS.get(names.kind, names.kind)} {index}"
+        return f"{names.kind.replace('observation', 'obs.')} {index}"
     return shown(names[index])
+
+
+def worth(objective: str) -> str:
+    return "cost" if objective == "cost" else "value"
+
+
+def setting(variable: str, value: object) -> str:
+    return f"{shown(variable, 14)}={shown(value, 14)}"
 
 
 def width(text: str, size: float = SMALL, weight: str = "normal") -> float:
