@@ -63,7 +63,10 @@ def likeliest(states: Any, belief: Any) -> str:
     if chances is None or chances.shape != (len(states),) or chances.dtype.kind != "f":
         return number(belief)
     possible = np.flatnonzero(chances)
-    shown = np.sort(possible[np.argsort(-chances[possible], kind="stable")[:_STATES_SHOWN]])
+    best = possible
+    if len(best) > _STATES_SHOWN:  # sorting millions would be slow
+        best = best[chances[best] >= np.partition(chances[best], -_STATES_SHOWN)[-_STATES_SHOWN]]
+    shown = np.sort(best[np.argsort(-chances[best], kind="stable")[:_STATES_SHOWN]])
     words = [f"{named('state', states[state])} {chances[state]:.3g}" for state in shown.tolist()]
     return _with_rest(words, len(possible))
 
