@@ -6,13 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpomdp.arrays import Array, contract, is_traced
+from jaxpomdp.arrays import Array, is_traced
 from jaxpomdp.errors import InputError, require_amount, require_count
 from jaxpomdp.filtering import forward, prepared
 from jaxpomdp.learning.parameters import DISTRIBUTIONS, Part, chosen_parts, with_tables
 from jaxpomdp.logs import Log, per_step
 from jaxpomdp.model import Model
+from jaxpomdp.model.segments import summed
 from jaxpomdp.precision import best_precision, fresh
+from jaxpomdp.sharded import takes_sharded
 
 _NUDGE = 0.1  # of the first logits, since equal rows would stay equal
 _LEAST_NOISE = 1e-3  # of the rewards' spread: exact rewards would have an infinite density
@@ -33,6 +35,7 @@ class Fit(NamedTuple):
     converged: Any
 
 
+@takes_sharded
 def fit(
     model: Model,
     actions: Any,
@@ -159,9 +162,8 @@ class _Problem(NamedTuple):
 
     def _by_action(self, rows: jax.Array) -> jax.Array:
         """[..., T, S] summed to [A, S]."""
-        # A product, since a GPU is slow to add every step's row to the same few.
-        taken = jax.nn.one_hot(self.log.steps.actions.ravel(), len(self.model.reward))
-        return contract("na,ns->as", taken, rows.reshape(-1, rows.shape[-1]))
+        actions = self.log.steps.actions.ravel()
+        return summed(rows.reshape(-1, rows.shape[-1]), actions, len(self.model.reward))
 
     def _noise(self, tables: dict[str, jax.Array], states: jax.Array) -> jax.Array:
         if self.reward_noise is not None:

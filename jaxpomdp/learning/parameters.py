@@ -13,6 +13,7 @@ from jaxpomdp.errors import InputError
 from jaxpomdp.logs import require_unstacked
 from jaxpomdp.model import Model, Names, checks
 from jaxpomdp.model.entry import stacked_transition
+from jaxpomdp.model.segments import looked_up, summed
 from jaxpomdp.model.sparse import Pattern, SparseTransition
 from jaxpomdp.model.structure import subset
 from jaxpomdp.precision import best_precision, fresh
@@ -60,8 +61,8 @@ class Part:
     def shared_out(self, weights: jax.Array) -> jax.Array:
         """The table whose free entries are in proportion to `weights`, in rows that have any."""
         weights = jnp.where(self.free, weights, 0)
-        totals = self._by_row(weights, jnp.sum, jax.ops.segment_sum)
-        mass = self._by_row(jnp.where(self.free, self.table, 0), jnp.sum, jax.ops.segment_sum)
+        totals = self._by_row(weights, jnp.sum, summed)
+        mass = self._by_row(jnp.where(self.free, self.table, 0), jnp.sum, summed)
         shares = weights / jnp.where(totals == 0, 1, totals)
         return jnp.where(self.free & (totals != 0), mass * shares, self.table)
 
@@ -75,7 +76,7 @@ class Part:
         if self.pattern is None:
             return dense(entries, axis=-1, keepdims=True)
         places = _places(self.pattern)
-        return sparse(entries, places.row, places.shape[0], indices_are_sorted=True)[places.row]
+        return looked_up(sparse(entries, places.row, places.shape[0]), places.row)
 
 
 def chosen_parts(model: Model, parts: Any) -> dict[str, Part]:

@@ -14,6 +14,8 @@ from jaxpomdp.display.summaries import Summarised, Summary
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Names, checks
 from jaxpomdp.model.core import Objective, sign_of
+from jaxpomdp.model.segments import looked_up
+from jaxpomdp.sharded import takes_sharded
 
 
 @jax.tree_util.register_dataclass
@@ -76,22 +78,27 @@ class Plan(Summarised, Report):
             {"horizon": self.horizon} | rows,
         )
 
+    @takes_sharded
     def value(self, belief: Any, steps_left: Any = None) -> jax.Array:
         """[...] the soft value, which counts the temperature times the entropy as a gain."""
         return sign_of(self.objective) * self._choice(belief, steps_left)[1].values
 
+    @takes_sharded
     def q_values(self, belief: Any, steps_left: Any = None) -> jax.Array:
         """[..., A]; infinitely bad for an action that is not allowed."""
         return sign_of(self.objective) * self._choice(belief, steps_left)[0]
 
+    @takes_sharded
     def log_probabilities(self, belief: Any, steps_left: Any = None) -> jax.Array:
         """[..., A]. At temperature 0 they are 0 for the first best action and otherwise -inf."""
         return self._choice(belief, steps_left)[1].log_chances
 
+    @takes_sharded
     def probabilities(self, belief: Any, steps_left: Any = None) -> jax.Array:
         """[..., A]. Give this method to `simulate` or `Agent` for an agent that draws from them."""
         return self._choice(belief, steps_left)[1].chances
 
+    @takes_sharded
     def action(self, belief: Any, steps_left: Any = None) -> jax.Array:
         """[...] the index of the likeliest action."""
         return self._choice(belief, steps_left)[0].argmax(axis=-1)
@@ -124,7 +131,7 @@ def _choose(
     q_vectors: jax.Array, temperature: Any, allowed: jax.Array | None, beliefs: jax.Array
 ) -> tuple[jax.Array, Mixture]:
     def best(vectors: jax.Array) -> jax.Array:
-        chosen = vectors[best_vectors(beliefs, vectors, len(vectors))]
+        chosen = looked_up(vectors, best_vectors(beliefs, vectors, len(vectors)))
         return contract("...s,...s->...", beliefs, chosen)
 
     if len(q_vectors) == 1:
@@ -146,5 +153,5 @@ def warn_if_unfinished(report: Report) -> None:
             f"no convergence in {report.iterations} iterations: the residual is "
             f"{report.residual:.3g}. Raise max_iterations or tolerance.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )

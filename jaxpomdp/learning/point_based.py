@@ -10,12 +10,14 @@ from jaxpomdp.implicit import differentiable_if, fixed_point
 from jaxpomdp.learning.plans import Plan, Report, warn_if_unfinished
 from jaxpomdp.learning.settings import Settings
 from jaxpomdp.model import Model, Tables
+from jaxpomdp.sharded import takes_sharded
 from jaxpomdp.solvers.pure import Choices, Points, pessimistic_vectors, sweep, sweeps
 from jaxpomdp.timetable import Timetable
 
 _ROUND = 12  # sweeps whose choices are held together; cycles of 2, 3, 4 or 6 close exactly
 
 
+@takes_sharded
 def pbvi(
     model: Model,
     beliefs: Any,

@@ -11,10 +11,12 @@ from jaxpomdp.implicit import fixed_point
 from jaxpomdp.learning.plans import Plan, Report, StateValues, masked, warn_if_unfinished
 from jaxpomdp.learning.settings import Settings
 from jaxpomdp.model import Model, Tables
+from jaxpomdp.sharded import takes_sharded
 from jaxpomdp.solvers.pure import softness
 from jaxpomdp.timetable import Timetable
 
 
+@takes_sharded
 def value_iteration(
     model: Model,
     *,
@@ -44,6 +46,7 @@ def value_iteration(
     return _state_values(q_values, temperature, model.allowed, model.sign, report)
 
 
+@takes_sharded
 def qmdp(
     model: Model,
     *,

@@ -12,7 +12,6 @@ from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import Layout
 from jaxpomdp.model.exact import draw
 from jaxpomdp.model.limits import check_entries
-from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.policy.steps import Steps
 from jaxpomdp.policy.vectors import AlphaVectors
@@ -41,7 +40,7 @@ def leaf_table(model: Model, leaves: Any) -> np.ndarray:
         layers = [leaves]
     else:
         raise InputError("the model has a horizon, so its leaves need a policy for that horizon.")
-    fullest = max(np.bincount(_by_block(layer)[1]).max() for layer in layers)
+    fullest = max(np.bincount(layer.by_block.blocks).max() for layer in layers)
     cells = len(layers) * model.num_states
     width = int(min(fullest, _MOST_VECTORS, max(model.num_actions, _TABLE_ENTRIES // cells)))
     check_entries("leaf", cells * width)
@@ -62,16 +61,8 @@ def _qmdp_by_step(model: Model, horizon: int) -> np.ndarray:
     return table
 
 
-def _by_block(policy: AlphaVectors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """[K, W] vectors, their [K] blocks, and the [X, W] states of each block."""
-    if isinstance(policy, PolicyGraph):
-        return np.asarray(policy.narrow), policy.homes, policy.layout.states
-    count, states = policy.shape
-    return np.asarray(policy.vectors), np.zeros(count, np.intp), Layout.whole(states).states
-
-
 def _table(policy: AlphaVectors, uses: np.ndarray, width: int) -> np.ndarray:
-    vectors, blocks, states = _by_block(policy)
+    vectors, blocks, states = map(np.asarray, policy.by_block[:3])
     table = np.full((policy.shape[1], width), vectors.min(), np.float32)
     for block, nodes in grouped(blocks):
         is_real = states[block] >= 0
