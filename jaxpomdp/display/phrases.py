@@ -4,7 +4,6 @@ A pytree's leaf may be traced, batched, or whatever a tree map put there, so the
 """
 
 import itertools
-from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -42,8 +41,8 @@ def number(leaf: Any) -> str:
     return " to ".join(dict.fromkeys(words))
 
 
-def listed(names: Collection[str | int]) -> str:
-    """The first few, and a count of the rest."""
+def listed(names: Any) -> str:
+    """The first few of a sequence or a model's axis, and a count of the rest."""
     words: list[str] = []
     for name in itertools.islice(names, _NAMES_SHOWN):
         if sum(map(len, words)) + len(_short(name)) > _LINE and words:
