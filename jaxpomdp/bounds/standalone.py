@@ -24,14 +24,15 @@ class Bound:
     model: Model
     ceiling: Ceiling = dataclasses.field(repr=False)
     sawtooth: Sawtooth | None = dataclasses.field(default=None, repr=False)
+    device_sawtooth: Any = dataclasses.field(default=None, repr=False)
 
     def value(self, belief: Any) -> np.ndarray:
         """The bound at concrete [..., S] beliefs: [...]."""
         beliefs = np.asarray(checks.beliefs(belief, self.model.states))
         rows = beliefs.reshape(-1, self.model.num_states)
         values = self.ceiling.at(rows)
-        if self.sawtooth is not None:
-            values = np.minimum(values, self.sawtooth.at(rows))
+        for points in filter(None, (self.sawtooth, self.device_sawtooth)):
+            values = np.minimum(values, points.at(rows))
         return self.model.sign * values.reshape(beliefs.shape[:-1])[()]
 
 

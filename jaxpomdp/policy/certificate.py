@@ -10,6 +10,7 @@ from jaxpomdp.errors import InputError
 from jaxpomdp.model import Exact, Model, require_model
 from jaxpomdp.model.blocks import Blocks
 from jaxpomdp.policy.block_graph import BlockGraph, BlockVectors
+from jaxpomdp.policy.given import policy_of
 from jaxpomdp.policy.graph import PolicyGraph, require_graph
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.policy.nodes import Nodes, blank_links
@@ -35,6 +36,7 @@ def verify(model: Model, policy: PolicyGraph | HorizonPolicy) -> float:
     weaken the guarantee and cannot make it false.
     """
     require_model(model)
+    policy = policy_of(policy)
     if isinstance(policy, HorizonPolicy):
         policy.check_fits(model)
         return model.sign * _verify_layers(model, _on_host(policy.graph), policy.layers)

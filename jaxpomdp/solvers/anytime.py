@@ -7,18 +7,22 @@ from typing import Any
 
 import numpy as np
 import threadpoolctl
+from jax.sharding import Mesh
 
+from jaxpomdp.devices import AXIS, Devices, failing_together, is_leader, mesh_of, own_devices
 from jaxpomdp.display.progress import status_line
 from jaxpomdp.errors import InputError, require_amount, require_count, require_type
 from jaxpomdp.model import Model, checks, require_model
 from jaxpomdp.model.blocks import Layout
 from jaxpomdp.policy.certificate import by_block
+from jaxpomdp.policy.given import policy_of
 from jaxpomdp.policy.graph import PolicyGraph, require_graph
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.saving import require_writable
 from jaxpomdp.solvers.checkpoints import Checkpointer, Path, SavedPoints, load_checkpoint
+from jaxpomdp.solvers.course import Settings
 from jaxpomdp.solvers.methods import METHODS, checked_method
-from jaxpomdp.solvers.run import Run, Settings
+from jaxpomdp.solvers.run import Run
 from jaxpomdp.solvers.search import Expand, Search
 from jaxpomdp.solvers.sizes import default_memory
 from jaxpomdp.solvers.solution import Solution
@@ -34,6 +38,7 @@ def solve(
     max_rounds: int | None = None,
     memory: float | None = None,
     seed: int = 0,
+    devices: Devices = None,
     method: str = "auto",
     beliefs: Any = None,
     expand: Expand | None = None,
@@ -41,7 +46,7 @@ def solve(
     progress: bool | None = None,
     checkpoint: Path | None = None,
     checkpoint_every: float = 60.0,
-    resume: Path | PolicyGraph | HorizonPolicy | None = None,
+    resume: Path | PolicyGraph | HorizonPolicy | Solution | None = None,
 ) -> Solution:
     """A policy with certified bounds on the optimal value at the start belief.
 
@@ -55,6 +60,8 @@ def solve(
         max_rounds: with the same seed, on the same device, gives the same result every time.
         memory: bytes for the search, the policy and the upper bound, beyond the model itself.
             By default a third of the machine's, and 4e9 at least.
+        devices: how many of `jax.devices()` share the search, or a list of them. By default a GPU
+            does, if there is one. Only the default method without a horizon uses them.
         method: "auto"; the textbook "pbvi" or "perseus"; "exact", which solves for every belief;
             or "policy-iteration". A horizon takes "auto" or "exact".
         beliefs: the most beliefs to hold; or [N, S] beliefs to use in place of collecting any.
@@ -92,11 +99,15 @@ def solve(
         require_count("seed", seed, 0),
         require_amount("checkpoint_every", checkpoint_every),
     )
-    checkpointer = None
-    if checkpoint is not None:
-        require_type("checkpoint", checkpoint, str | os.PathLike, "a path")
-        require_writable(checkpoint)
-        checkpointer = Checkpointer(checkpoint, every, model)
+    is_default = is_search and method == "auto" and beliefs is None and expand is None
+    chosen_mesh = mesh_of(devices)
+    mesh, checkpointer = _search_mesh(chosen_mesh, is_default), None
+    with failing_together(mesh):
+        if checkpoint is not None and (is_leader() or not (mesh and mesh.is_multi_process)):
+            require_type("checkpoint", checkpoint, str | os.PathLike, "a path")
+            require_writable(checkpoint)
+            checkpointer = Checkpointer(checkpoint, every, model)
+        policy, points = _resumed(model, layout, policy_of(resume))
     # Idle BLAS threads spin, and would take the cores from XLA's.
     with (
         stopping.catching_interrupt(),
@@ -109,17 +120,33 @@ def solve(
             from jaxpomdp.solvers.exact import iterate_policy, solve_exact
 
             return (solve_exact if method == "exact" else iterate_policy)(model, settings, stopping)
-        policy, points = _resumed(model, layout, resume)
         if model.horizon is not None:
             from jaxpomdp.solvers.finite import FiniteRun
 
             return FiniteRun(model, settings, stopping, policy).to_end()
+        settings = settings._replace(mesh=mesh, is_mesh_chosen=None not in (mesh, chosen_mesh))
         if policy is None:
             return Run(model, model.blocks(layout), settings, stopping).to_end()
         blocks, nodes = by_block(model, policy)
         nodes = nodes._replace(vectors=nodes.vectors.copy())
         settings = settings._replace(resumed=nodes, resumed_points=points)
         return Run(model, blocks, settings, stopping).to_end()
+
+
+def _search_mesh(chosen: Mesh | None, is_default: bool) -> Mesh | None:
+    """The devices that search beside the host. Their bounds need float64, which a TPU lacks."""
+    platform = own_devices(chosen)[0].platform
+    if chosen is None:
+        has_gpu = is_default and platform == "gpu"
+        return Mesh(np.array(own_devices(None)), (AXIS,)) if has_gpu else None
+    if is_default and platform in ("cpu", "gpu"):
+        return chosen
+    if chosen.size > 1:
+        raise InputError(
+            "several devices share only the default search, on CPUs or GPUs: with no horizon, "
+            "method, beliefs or expand."
+        )
+    return None
 
 
 def _rewards(model: Model) -> list[Any]:

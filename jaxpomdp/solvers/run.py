@@ -1,9 +1,8 @@
 """The host loop of a solve, which shares the work between search, certificates and upper bound."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 
 from jaxpomdp.bounds.pessimistic import greedy_nodes
@@ -11,46 +10,35 @@ from jaxpomdp.model import Model
 from jaxpomdp.model.blocks import Blocks, Points
 from jaxpomdp.policy.certificate import lower_to_truth
 from jaxpomdp.policy.nodes import Nodes
-from jaxpomdp.solvers.checkpoints import Checkpointer, SavedPoints, demand_for
+from jaxpomdp.solvers.checkpoints import demand_for
 from jaxpomdp.solvers.closing import Closer
+from jaxpomdp.solvers.course import Course, Settings
 from jaxpomdp.solvers.floor import Banker, Floor
-from jaxpomdp.solvers.methods import Method
 from jaxpomdp.solvers.pace import Pace, trials_share
 from jaxpomdp.solvers.pool import Pool
-from jaxpomdp.solvers.reporting import Reporter
-from jaxpomdp.solvers.search import Expand, Search
+from jaxpomdp.solvers.search import Search
 from jaxpomdp.solvers.sizes import CEILING_SHARE, Sizes
 from jaxpomdp.solvers.solution import Solution, Status
 from jaxpomdp.solvers.stopping import Stopping
 from jaxpomdp.solvers.tightening import Tightener
 from jaxpomdp.solvers.walker import Walker
 
+if TYPE_CHECKING:
+    from jaxpomdp.solvers.resident.partner import Partner
+
 _CEILING_HEAD_START = 0.05  # nominal seconds
+_HOST_ALONE = 0.5  # nominal seconds. A solve that ends sooner compiles nothing for an accelerator.
 # A good policy is the first need, so the upper bound gets this share of the first rounds' work.
 _FIRST_SHARE, _FIRST_ROUNDS = 1 / 3, 4
 _GREEDY_STEPS = 100
 
 
-class Settings(NamedTuple):
-    method: Method
-    expand: Expand | None
-    callback: Callable[[Solution], object] | None
-    memory: float
-    seed: int
-    most_beliefs: int | None
-    checkpointer: Checkpointer | None
-    resumed: Nodes | None
-    resumed_points: SavedPoints | None
-
-
-class Run:
-    """Works in maximised rewards, between a floor that the policy earns and a ceiling."""
-
+class Run(Course):
     def __init__(
         self, model: Model, blocks: Blocks, settings: Settings, stopping: Stopping
     ) -> None:
-        self._model, self._blocks = model, blocks
-        self._settings, self._stopping = settings, stopping
+        super().__init__(model, settings, stopping)
+        self._blocks = blocks
         self._floor = Floor(model, blocks, settings.memory)
         if settings.resumed is not None:
             lower_to_truth(blocks, settings.resumed)
@@ -60,26 +48,41 @@ class Run:
         )
         self._upper_allowance = _CEILING_HEAD_START
         self._method_pace, self._trial_pace = Pace(), Pace()
-        self._reporter = Reporter(model, stopping, settings.callback)
         self._walker: Walker | None = None
         self._banker: Banker | None = None
+        self._partner: Partner | None = None
+        if settings.mesh is not None:
+            from jaxpomdp.solvers.resident import partner
 
-    def to_end(self) -> Solution:
-        try:
-            status = self._solve()
-            self._checkpoint()
-        except KeyboardInterrupt:
-            status = Status.INTERRUPTED
-        self._reporter.record(self._floor.reward, self._tightener.at_start)
-        return self._solution(Status.GAP if self._is_tight else status)
+            self._partner = partner.Partner(settings.mesh, self._floor, stopping)
+
+    @property
+    def _bounds(self) -> tuple[float, float]:
+        return self._floor.reward, self._tightener.at_start
 
     def _solve(self) -> Status:
+        if (partner := self._partner) is None:
+            return self._search()
+        try:
+            status = self._search()
+        finally:
+            partner.finish()
+        self._hear()
+        if not self._is_tight:
+            partner.collect_last()
+        self._report()
+        return status
+
+    def _search(self) -> Status:
         tightener, settings, floor = self._tightener, self._settings, self._floor
         self._report()
         tightener.settle_mdp()
         first = self._first_nodes()
         reserved = len(first.actions) + len(floor.publish.opening.points)
         sizes = Sizes.fitting(self._blocks, settings.memory, settings.most_beliefs or 0, reserved)
+        if self._partner and sizes:
+            budget = sizes.nodes, settings.memory, settings.seed
+            self._partner.start(self._blocks, first, *budget, self._news)
         tightener.lower_ceiling(self._upper_allowance if sizes else np.inf)
         self._report()
         if sizes is None:
@@ -122,17 +125,20 @@ class Run:
     def _round(self, walker: Walker, banker: Banker) -> Status | None:
         """Returns the reason to stop, if there is one."""
         for _ in self._steps(walker, walker.pool):
-            if self._stopping.urgent(banker.reserve):
+            self._hear()
+            if self._stopping.urgent(self._reserve):
                 banker.bank_all()
                 # That may have been much quicker than expected, leaving time to go on.
-                if status := self._stopping.urgent(2 * banker.reserve):
+                if status := self._stopping.urgent(self._reserve + banker.reserve):
                     return status
             banker.bank_if_due()
             self._report()
             if self._is_tight:
                 return Status.GAP
-            if self._settings.checkpointer and self._settings.checkpointer.is_due:
-                self._checkpoint()
+            self._checkpoint_if_due()
+        if self._partner and not self._must_end(0):
+            self._partner.take_turn()
+            self._hear()
         self._report()
         return self._reason_to_stop(walker.round) or self._stall(walker, walker.pool)
 
@@ -168,23 +174,35 @@ class Run:
             self._settings.checkpointer.write(self._floor.policy, self._tightener.points())
 
     @property
-    def _is_tight(self) -> bool:
-        return self._stopping.is_tight(self._floor.reward, self._tightener.at_start)
+    def _reserve(self) -> float:
+        """Seconds to keep for the last certificates."""
+        return sum(each.reserve for each in (self._banker, self._partner) if each)
 
     def _must_end(self, work: float) -> bool:
-        reserve = self._banker.reserve if self._banker else 0.0
-        return self._is_tight or bool(self._stopping.urgent(work + reserve))
+        self._hear()
+        return self._is_tight or bool(self._stopping.urgent(work + self._reserve))
 
-    def _reason_to_stop(self, rounds: int) -> Status | None:
-        if self._is_tight:
-            return Status.GAP
-        return self._stopping.urgent() or self._stopping.after_rounds(rounds)
+    @property
+    def _news(self) -> tuple[np.ndarray, float, float, float]:
+        bounds = self._bounds
+        return self._tightener.ceiling.q_values, *bounds, self._stopping.target(*bounds)
+
+    def _hear(self) -> None:
+        """Take in what the devices have found, and tell them where the solve stands."""
+        if (partner := self._partner) is None or not partner.has_started:
+            return
+        work = self._tightener.work + (self._walker.pool.work if self._walker else 0)
+        partner.may_compile = self._settings.is_mesh_chosen or work > _HOST_ALONE
+        self._tightener.offer(*partner.upper)
+        partner.collect()
+        partner.tell(*self._news)
+        self._report()
 
     def _stall(self, walker: Walker, pool: Pool) -> Status | None:
         floor, tightener = self._floor, self._tightener
         is_full = pool.sizes.is_cramped and pool.history.has_forgotten
         # A search that is out of memory can go on claiming more than any graph that fits will earn.
-        gap = tightener.at_start - (floor.reward if is_full else pool.claim)
+        gap = tightener.at_start - (floor.reward if is_full else max(floor.reward, pool.claim))
         # Where the bounds are already close, a share of the gap alone would be too fussy.
         scale = floor.scale(tightener.at_start)
         scale = np.clip(0.1 * (floor.reward - floor.blind_reward), scale, 10 * scale)
@@ -194,14 +212,15 @@ class Run:
         is_full |= tightener.upper is not None and tightener.upper.is_full
         return Status.MEMORY if is_full else Status.STALLED
 
-    def _report(self) -> None:
-        bounds = self._floor.reward, self._tightener.at_start
-        self._reporter.report(*bounds, lambda: self._solution(None))
-
     def _solution(self, status: Status | None) -> Solution:
         walker, pool = self._walker, self._walker.pool if self._walker else None
         upper, trace = self._tightener.upper, self._reporter.trace
         shelves = ([pool.backer.shelf] if pool else []) + ([upper.shelf] if upper else [])
+        partner = self._partner
+        engine = partner.engine if partner else None
+        is_used = self._settings.is_mesh_chosen or (engine and engine.rounds)
+        devices = partner.mesh.devices if partner and is_used else None
+        compiling = sum(shelf.scanner.compile_seconds for shelf in shelves)
         return Solution(
             lower=trace[-1].lower,
             upper=trace[-1].upper,
@@ -209,10 +228,11 @@ class Run:
             policy=self._floor.policy,
             trace=list(trace),
             seconds=self._stopping.seconds,
-            compile_seconds=sum((shelf.scanner.compile_seconds for shelf in shelves), 0.0),
-            device=jax.devices()[0].device_kind,
+            compile_seconds=compiling + (partner.compile_seconds if partner else 0.0),
+            device="cpu" if devices is None else devices[0].device_kind,
+            devices=1 if devices is None else len(devices),
             rounds=walker.round if walker else 0,
-            backups=pool.backups if pool else 0,
+            backups=(pool.backups if pool else 0) + (engine.backups if engine else 0),
             num_beliefs=len(walker.held) if walker else 1,
             num_vectors=pool.count if pool else len(self._floor.policy.actions),
             optimistic=self._tightener.bound(),

@@ -1,4 +1,4 @@
-"""The device's side of a solve: one kernel that finds, for each query, the best row of its block.
+"""The host search's one kernel, which finds, for each query, the best row of its block.
 
 The host lists jobs, each a tile of queries and the range of rows in their block. The kernel loops
 over as many as there are, so it compiles again only when the rows have grown eightfold.
@@ -83,6 +83,12 @@ def aligned_zeros(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
     return memory[first : first + size].view(dtype).reshape(shape)
 
 
+def _host_device() -> Any:
+    """The CPU if JAX has it, even beside an accelerator, since the host waits on every call."""
+    platforms = jax.config.jax_platforms
+    return jax.local_devices(backend="cpu" if not platforms or "cpu" in platforms else None)[0]
+
+
 class Scanner:
     """Holds a copy of a shelf's rows on the device, brought up to date when it is asked."""
 
@@ -96,7 +102,7 @@ class Scanner:
     def _reserve(self, rows: np.ndarray) -> None:
         width, dtype = rows.shape[1], rows.dtype
         if not len(self._order):
-            self._factors = jax.device_put(self._host_factors)
+            self._factors = jax.device_put(self._host_factors, _host_device())
             self._staged = aligned_zeros((self._shape.staged, width), dtype)
             self._written = aligned_zeros((min(256, max(4, (1 << 18) // width)), width), dtype)
             self._jobs = np.zeros((_JOBS, 2, self._shape.tile), np.int32)
@@ -106,7 +112,10 @@ class Scanner:
             room *= 8
         # The slack lets the last write run past the last slot.
         room = min(room, self._most) + len(self._written)
-        self._shelved, self.copied = jax.device_put(np.zeros((room, width), dtype)), 0
+        self._shelved, self.copied = (
+            jax.device_put(np.zeros((room, width), dtype), _host_device()),
+            0,
+        )
         self._order, self._scales = np.zeros(room, np.int32), np.zeros(room, dtype)
         began = time.perf_counter()
         self._scan = _scan.lower(self._score, self._shape.page, *self._arguments(0)).compile()

@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jaxpomdp.errors import require_amount, require_count
 from jaxpomdp.solvers.pace import Pace
@@ -29,6 +29,7 @@ class Stopping:
         self._max_rounds = (
             math.inf if max_rounds is None else require_count("max_rounds", max_rounds, 0)
         )
+        self.counts_rounds = max_rounds is not None  # so the result must not depend on the clock
         self._pace = Pace()
         self.is_interrupted = False
 
@@ -66,20 +67,25 @@ class Stopping:
         is_seasoned = len(self._pace) >= patience * _LEAST_ROUNDS or work > patience * 10
         return is_seasoned and self._pace.gain() <= share * scale
 
-    @contextlib.contextmanager
-    def catching_interrupt(self) -> Iterator[None]:
+    def catching_interrupt(self) -> contextlib.AbstractContextManager[None]:
         """The first Ctrl-C asks for a clean stop; a second raises KeyboardInterrupt as usual."""
-        is_main = threading.current_thread() is threading.main_thread()
-        if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            yield
-            return
 
         def note(*_: object) -> None:
             self.is_interrupted = True
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-        signal.signal(signal.SIGINT, note)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        return handling_interrupt(note)
+
+
+@contextlib.contextmanager
+def handling_interrupt(handler: Callable[..., None]) -> Iterator[None]:
+    """Ctrl-C calls `handler`, unless this is not the main thread or the program has its own."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -43,10 +44,11 @@ class Tightener:
         self._searched = np.inf  # the trials' bound at the start
         self.upper: Upper | None = None
         self._pruned_at = 256  # points
+        self._offered: tuple[float, Any] = np.inf, None
 
     @property
     def at_start(self) -> float:
-        return min(self.ceiling.at_start, self._searched)
+        return min(self.ceiling.at_start, self._searched, self._offered[0])
 
     @property
     def work(self) -> float:
@@ -55,7 +57,11 @@ class Tightener:
     def bound(self) -> Bound:
         """As it stands; later work does not change it."""
         sawtooth = self.upper.snapshot() if self.upper else None
-        return Bound(self._model, copy.copy(self.ceiling), sawtooth)
+        return Bound(self._model, copy.copy(self.ceiling), sawtooth, self._offered[1])
+
+    def offer(self, at_start: float, bound: Any) -> None:
+        """Another search's best so far, with its `at` for other beliefs."""
+        self._offered = at_start, bound
 
     def points(self) -> SavedPoints | None:
         return self._saved or (SavedPoints.of(self.upper) if self.upper else None)

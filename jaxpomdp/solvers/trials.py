@@ -6,13 +6,13 @@ ends once its aim is met, or where too little gap is left to matter.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxpomdp.arrays import grouped, ranges
-from jaxpomdp.model.blocks import Points
-from jaxpomdp.solvers.anchors import Anchors, Roots
+from jaxpomdp.model.blocks import Opening, Points
+from jaxpomdp.solvers.anchors import Roots
 from jaxpomdp.solvers.lookahead import Lookahead
 from jaxpomdp.solvers.pool import Pool
 from jaxpomdp.solvers.upper import Upper
@@ -39,7 +39,7 @@ def run_trials(
     """Tighten the upper bound, towards a gap of `target`. Returns the nodes met at each depth,
     the deepest first."""
     floors, layers, idle = pool.values(pool.opening.points), [], 0
-    trials = begin(upper, upper.roots, floors, pool.sizes.trials, rng, target, pool.claim)
+    trials = begin_at(upper.roots, floors, pool.sizes.trials, rng, target, pool.claim)
     firsts = [np.empty(0, np.intp)]  # the nodes that are met first at each depth
     while len(trials.nodes):
         layers.append(np.unique(trials.nodes))
@@ -55,26 +55,39 @@ def run_trials(
 
 
 def begin(
-    upper: Anchors,
-    start: Roots,
-    floors: np.ndarray,  # the lower bound at the opening's points
+    opening: Opening,
+    uppers: np.ndarray,  # the upper bound at the opening's points
+    floors: np.ndarray,  # the lower bound there
     count: int,
     rng: np.random.Generator,
     target: float,
     claim: float,  # and at the start
 ) -> _Trials:
-    opening = start.opening
-    gap, values = max(start.at_start - claim, 0), opening.option_values(start.values)
+    """New trials, whose nodes are the opening's points."""
+    values = opening.option_values(uppers)
+    gap = max(values.max() - claim, 0)
     slack, daring = gap * rng.permutation(np.geomspace(*_AMBITIONS, count)), rng.random(count)
-    options = _nearly_best(np.tile(values, (count, 1)), daring * slack, rng)
-    gaps = np.maximum(start.values - floors, 0) * opening.weights + 1e-300
+    options = nearly_best(values, daring * slack, rng.random((count, len(values))))
+    gaps = np.maximum(uppers - floors, 0) * opening.weights + 1e-300
     roots = np.empty(count, np.intp)
     for option, trials in grouped(options):
         (inside,) = (opening.options == option).nonzero()
         roots[trials] = rng.choice(inside, len(trials), p=gaps[inside] / gaps[inside].sum())
-    nodes = start.nodes[roots]
-    aims = upper.points.values[nodes] - slack + values.max() - values[options]
-    return _Trials(nodes, aims, np.maximum(0.7 * (gap - slack), 0.9 * target), daring)
+    aims = uppers[roots] - slack + values.max() - values[options]
+    return _Trials(roots, aims, np.maximum(0.7 * (gap - slack), 0.9 * target), daring)
+
+
+def begin_at(
+    start: Roots,
+    floors: np.ndarray,
+    count: int,
+    rng: np.random.Generator,
+    target: float,
+    claim: float,
+) -> _Trials:
+    """`begin`, among the anchors that hold the start."""
+    trials = begin(start.opening, start.values, floors, count, rng, target, claim)
+    return trials._replace(nodes=start.nodes[trials.nodes])
 
 
 def step(
@@ -90,7 +103,8 @@ def step(
     hopeful, actions = (upper.q_values(distinct)[which] > aims[:, None]).nonzero()
     upper.interpolate(nodes[hopeful], actions, must_end)
     q_values = upper.q_values(distinct)[which]
-    actions = _nearly_best(q_values, daring * (q_values.max(axis=1) - aims), rng)
+    spread = daring * (q_values.max(axis=1) - aims)
+    actions = nearly_best(q_values, spread, rng.random(q_values.shape))
     slack, enough = (q_values[np.arange(len(nodes)), actions] - aims) / discount, enough / discount
     upper.charge(5e-4)
     (going,) = (slack > 0).nonzero()
@@ -117,9 +131,9 @@ def step(
     return _Trials(nodes, aims, enough[going], daring[going])
 
 
-def _nearly_best(values: np.ndarray, spread: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def nearly_best(values: Any, spread: Any, uniforms: Any) -> Any:
     """A column for each row of [N, C] values, that is within its [N] spread of the best."""
-    return (values + np.maximum(spread, 0)[:, None] * rng.random(values.shape)).argmax(axis=1)
+    return (values + spread.clip(0)[:, None] * uniforms).argmax(axis=1)
 
 
 def _draw_each(

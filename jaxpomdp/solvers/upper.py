@@ -6,17 +6,24 @@ import numpy as np
 
 from jaxpomdp.bounds.ceiling import Ceiling
 from jaxpomdp.fixed_point import iterates
+from jaxpomdp.model import Exact
 from jaxpomdp.model.blocks import Blocks, Opening
 from jaxpomdp.solvers.anchors import Roots
 from jaxpomdp.solvers.lookahead import Lookahead
 from jaxpomdp.solvers.sizes import Sizes
 
 
+def backup_rounding(exact: Exact, ceiling: np.ndarray) -> float:
+    """A bound on the error of backing up one point, under this [A, S] ceiling."""
+    least, most = np.divide(exact.reward_range, 1 - exact.discount)
+    return exact.rounding(np.array([least, most, ceiling.max()]))
+
+
 class Upper(Lookahead):
     def __init__(self, blocks: Blocks, opening: Opening, sizes: Sizes, ceiling: Ceiling) -> None:
         exact = blocks.exact
-        self.least, most = np.divide(exact.reward_range, 1 - exact.discount)
-        rounding = exact.rounding(np.array([self.least, most, ceiling.q_values.max()]))
+        self.least = exact.reward_range[0] / (1 - exact.discount)
+        rounding = backup_rounding(exact, ceiling.q_values)
         super().__init__(blocks, sizes, ceiling, rounding, sizes.trials + len(opening.points))
         self.roots = Roots(self, opening)
 

@@ -106,15 +106,20 @@ class Edges:
             rows[rest] = (placed @ stack).toarray()
         return rows
 
+    def entries(self, forward: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Of the matrices that are no identity: which, the place read, that written, the chance."""
+        (moving,) = self.sizes.nonzero()
+        ranks, entries = ranges(self._ends[moving] - self.sizes[moving], self._ends[moving])
+        reads, writes = (self._origins, self._arrivals)[:: 1 if forward else -1]
+        return ranks, reads[entries], writes[entries], self._chances[entries]
+
     def _stack(self, width: int, forward: bool) -> scipy.sparse.csr_array:
-        """The matrices that are no identity, or their transposes, one below another."""
+        """Those matrices, or their transposes, one below another."""
         if forward not in self._stacks:
-            (moving,) = self.sizes.nonzero()
-            ranks, entries = ranges(self._ends[moving] - self.sizes[moving], self._ends[moving])
-            reads, writes = (self._origins, self._arrivals)[:: 1 if forward else -1]
-            places = (ranks * width + reads[entries]).astype(np.int32), writes[entries]
-            shape = len(moving) * width, width
-            self._stacks[forward] = scipy.sparse.csr_array((self._chances[entries], places), shape)
+            ranks, reads, writes, chances = self.entries(forward)
+            places = (ranks * width + reads).astype(np.int32), writes
+            shape = np.count_nonzero(self.sizes) * width, width
+            self._stacks[forward] = scipy.sparse.csr_array((chances, places), shape)
         return self._stacks[forward]
 
     def _matrix(self, edge: int, width: int) -> tuple:

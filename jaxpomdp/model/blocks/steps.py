@@ -53,7 +53,7 @@ class Blocks:
         order = np.concatenate(pairs).argsort(kind="stable")
         edge_pairs = np.concatenate(pairs)[order]
         self.edges = Edges(parts, order)
-        self._edges_from = edge_pairs.searchsorted(np.arange(self.allowed.size + 1))
+        self.edges_from = edge_pairs.searchsorted(np.arange(self.allowed.size + 1))
         joined = ActionBranches(*map(np.concatenate, zip(*found, strict=True)))
         self.branches = Branches(
             joined._replace(edges=order.argsort()[joined.edges]),
@@ -87,12 +87,12 @@ class Blocks:
 
     def _edges(self, blocks: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         pairs = blocks * self.num_actions + actions
-        return ranges(self._edges_from[pairs], self._edges_from[pairs + 1])
+        return ranges(self.edges_from[pairs], self.edges_from[pairs + 1])
 
     def branches_of(self, blocks: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every branch of [N] blocks and actions: whose it is, and its number."""
         pairs = blocks * self.num_actions + actions
-        return ranges(*(self.branches.firsts[self._edges_from[p]] for p in (pairs, pairs + 1)))
+        return ranges(*(self.branches.firsts[self.edges_from[p]] for p in (pairs, pairs + 1)))
 
     def rewards(self, points: Points) -> np.ndarray:
         """[N, A], and -inf for an action that is not allowed."""

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from jaxpomdp.bounds import Bound
@@ -17,10 +16,9 @@ from jaxpomdp.policy.nodes import Nodes
 from jaxpomdp.policy.steps import Steps
 from jaxpomdp.solvers import walker
 from jaxpomdp.solvers.collecting import mixed_guides
+from jaxpomdp.solvers.course import Course, Settings
 from jaxpomdp.solvers.finite.lower import Lower
 from jaxpomdp.solvers.finite.upper import UpperLayers
-from jaxpomdp.solvers.reporting import Reporter
-from jaxpomdp.solvers.run import Settings
 from jaxpomdp.solvers.sizes import Sizes
 from jaxpomdp.solvers.solution import Solution, Status
 from jaxpomdp.solvers.stopping import Stopping
@@ -31,9 +29,7 @@ _FIRST_BELIEFS = 8  # in a step
 _STEP_BYTES = 25_000  # whatever the model
 
 
-class FiniteRun:
-    """Works in maximised rewards, between a floor that the policy earns and a ceiling."""
-
+class FiniteRun(Course):
     def __init__(
         self,
         model: Model,
@@ -42,7 +38,7 @@ class FiniteRun:
         resumed: HorizonPolicy | None = None,
     ) -> None:
         require_count("to solve a model, its horizon", model.horizon, most=MAX_HORIZON)
-        self._model, self._settings, self._stopping = model, settings, stopping
+        super().__init__(model, settings, stopping)
         self._steps = steps = Steps(model, resumed.graph.layout if resumed else model.layout)
         self._opening = Opening.of(model.at(0).exact, steps.layout)
         self._rng, self._round = np.random.default_rng(settings.seed), 0
@@ -57,16 +53,10 @@ class FiniteRun:
             self._lower.layers = layers_of(steps, resumed)
             self._offer(self._lower.layers)
         self._fewest = max(len(layer.actions) for layer in self._lower.layers) if resumed else 0
-        self._reporter = Reporter(model, stopping, settings.callback)
 
-    def to_end(self) -> Solution:
-        try:
-            status = self._solve()
-            self._checkpoint()
-        except KeyboardInterrupt:
-            status = Status.INTERRUPTED
-        self._reporter.record(self._floor, self._ceiling)
-        return self._solution(Status.GAP if self._is_tight else status)
+    @property
+    def _bounds(self) -> tuple[float, float]:
+        return self._floor, self._ceiling
 
     def _solve(self) -> Status:
         lower, stopping = self._lower, self._stopping
@@ -74,7 +64,9 @@ class FiniteRun:
         if not (stopping.urgent() or stopping.after_rounds(0)):
             self._try_listing()
         trial_work, found = 0.0, None
-        while not (status := self._reason_to_stop(lower.work + trial_work)):
+        while not (
+            status := self._reason_to_stop(self._round) or self._stall(lower.work + trial_work)
+        ):
             lower.spread_demand(self._is_urgent)
             self._improve(self._episodes(), found)
             found, self._round = None, self._round + 1
@@ -85,8 +77,7 @@ class FiniteRun:
                 found = (
                     met if found is None else list(map(Points.joined, zip(found, met, strict=True)))
                 )
-            if self._settings.checkpointer and self._settings.checkpointer.is_due:
-                self._checkpoint()
+            self._checkpoint_if_due()
         return status
 
     def _try_listing(self) -> None:
@@ -166,31 +157,20 @@ class FiniteRun:
         if self._settings.checkpointer:
             self._settings.checkpointer.write(self._policy(), None)
 
-    @property
-    def _is_tight(self) -> bool:
-        return self._stopping.is_tight(self._floor, self._ceiling)
-
     def _is_urgent(self) -> bool:
         return self._stopping.urgent() is not None
 
     def _must_end(self) -> bool:
         return self._is_tight or self._is_urgent()
 
-    def _reason_to_stop(self, work: float) -> Status | None:
+    def _stall(self, work: float) -> Status | None:
         stopping, gap = self._stopping, self._ceiling - self._floor
-        if self._is_tight:
-            return Status.GAP
-        if status := stopping.urgent() or stopping.after_rounds(self._round):
-            return status
         if gap < 8 * self._steps.total_rounding:
             return Status.STALLED
         if not stopping.has_stalled(work, -gap, gap):
             return None
         is_full = self._upper and any(layer.is_full for layer in self._upper.layers)
         return Status.MEMORY if is_full else Status.STALLED
-
-    def _report(self) -> None:
-        self._reporter.report(self._floor, self._ceiling, lambda: self._solution(None))
 
     def _solution(self, status: Status | None) -> Solution:
         lower, trace = self._lower, self._reporter.trace
@@ -208,7 +188,7 @@ class FiniteRun:
             seconds=self._stopping.seconds,
             compile_seconds=lower.compile_seconds
             + sum(layer.shelf.scanner.compile_seconds for layer in anchors),
-            device=jax.devices()[0].device_kind,
+            device="cpu",
             rounds=self._round,
             backups=lower.backups,
             num_beliefs=sum(map(len, lower.demand)),

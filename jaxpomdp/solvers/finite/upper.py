@@ -91,7 +91,7 @@ class UpperLayers:
         top, met = len(self.layers) - 1, dict[int, np.ndarray]()
         floors = lower.values(top, self.roots.opening.points)
         count, claim = self.sizes.trials, self.roots.opening.value(floors)
-        going = trials.begin(self.layers[top], self.roots, floors, count, rng, target, claim)
+        going = trials.begin_at(self.roots, floors, count, rng, target, claim)
         for left, layer in self._stepping():
             if not len(going.nodes) or (met and (credit < 0 or must_end())):
                 break

@@ -1,0 +1,143 @@
+"""Cutting a round's graph down to the closed core that the next round builds on."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxpomdp.arrays import Array, take
+from jaxpomdp.backups import TRACE_OF_DOUBT
+from jaxpomdp.implicit import fixed_point
+from jaxpomdp.solvers.resident.inputs import Advice, Beliefs, Problem
+from jaxpomdp.solvers.resident.lower import EMPTY, Graph, Offer
+from jaxpomdp.solvers.resident.plans import Plan
+
+_PASSES = 8  # of the evaluation, between two steps of its acceleration
+_MOST_STEPS = 16
+
+
+class Demand(NamedTuple):
+    """For each node of the core."""
+
+    beliefs: Array  # [K, W] the weighted sum of those at which it was the best
+    chances: Array  # [K, R] of its branches there
+
+
+def next_core(
+    plan: Plan,
+    problem: Problem,
+    advice: Advice,
+    graph: Graph,  # the last core and the layers on it
+    demand: Demand,  # for that core
+    layers: Beliefs,  # [L, n]
+    chances: jax.Array,  # [L x N, R]
+) -> tuple[Graph, Demand, jax.Array]:
+    """The nodes that matter most, closed and evaluated; their demand; and where in `graph` they
+    were."""
+    offer, size = Offer.whole(problem, advice, graph), plan.nodes
+    askers = Beliefs(
+        jnp.concatenate([plan.own(graph.blocks[:size]), layers.blocks]),
+        jnp.concatenate(
+            [plan.own(advice.knobs[2] * demand.beliefs), layers.weights], dtype=jnp.float32
+        ),
+    )
+    winners = jax.lax.map(lambda tile: offer.best(plan, tile), askers)
+    count, weights = len(graph.blocks), askers.weights.sum(axis=-1, dtype=float)
+    openers = offer.best(plan, problem.opening)
+    wanted = plan.summed(_summing(winners.ravel(), count)(weights.ravel()))
+    wanted += _summing(openers, count)(advice.knobs[3] * wanted.sum() * problem.opening_weights)
+    chances = jnp.concatenate([demand.chances, chances])
+    kept = plan.agreed(_foremost(plan, problem, advice, graph, wanted, chances))
+
+    def add(total: jax.Array, tile: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        is_winner = (kept[:, None] == tile[0]).astype(jnp.float32)
+        return total + jnp.matmul(is_winner, tile[1], precision=plan.precision), None
+
+    # A node that is kept for its links alone goes by the belief that it was made at.
+    made_at = _own_beliefs(plan, demand, layers, kept)
+    beliefs = plan.summed(jax.lax.scan(add, 1e-6 * made_at, (winners, askers.weights))[0])
+    core, chances = _relinked(plan, problem, advice, graph, kept, beliefs)
+    return _evaluated(problem, advice, core), Demand(beliefs, chances), kept
+
+
+def _summing(groups: jax.Array, count: int) -> Callable[[jax.Array], jax.Array]:
+    """From [M] numbers to the [count] sums of their groups, with no scatter."""
+    order = groups.argsort()
+    ends = jnp.searchsorted(take(groups, order), jnp.arange(count + 1), method="scan_unrolled")
+    return lambda values: jnp.diff(take(jnp.pad(take(values, order).cumsum(), (1, 0)), ends))
+
+
+def _foremost(
+    plan: Plan,
+    problem: Problem,
+    advice: Advice,
+    graph: Graph,
+    wanted: jax.Array,
+    chances: jax.Array,
+) -> jax.Array:
+    """[K] the nodes with most demand, once that has flowed along the links. Each block has one."""
+    arriving = _summing(graph.links.ravel(), len(wanted))
+    flow = jax.lax.fori_loop(
+        0,
+        plan.steps,
+        lambda _, flow: wanted + advice.knobs[0] * arriving((flow[:, None] * chances).ravel()),
+        wanted,
+    )
+    flow = jnp.where(graph.blocks == EMPTY, -jnp.inf, flow)
+    homes = jnp.arange(len(problem.ceiling))[:, None]
+    leaders = jnp.where(graph.blocks == homes, flow, -jnp.inf).argmax(axis=1)
+    flow = flow.at[leaders].set(jnp.inf, unique_indices=True)
+    return (-flow).argsort()[: plan.nodes].astype(jnp.int32)
+
+
+def _own_beliefs(plan: Plan, demand: Demand, layers: Beliefs, kept: jax.Array) -> jax.Array:
+    """[K, W] for the nodes that this device made or has a share of, and 0 for the others."""
+    numbers = plan.own(jnp.arange(plan.nodes + plan.steps * plan.lanes)).ravel()
+    old = Beliefs(kept, demand.beliefs).cleaned().weights
+    rows = jnp.concatenate([plan.own(old), layers.weights], dtype=jnp.float32)
+    own_lanes = plan.lanes // plan.devices
+    places = kept // plan.lanes * own_lanes + kept % own_lanes
+    is_own = take(numbers, places) == kept
+    return jnp.where(is_own[:, None], take(rows.reshape(len(numbers), -1), places), 0)
+
+
+def _relinked(
+    plan: Plan, problem: Problem, advice: Advice, graph: Graph, kept: jax.Array, beliefs: jax.Array
+) -> tuple[Graph, jax.Array]:
+    """The kept nodes, with each lost link pointed at the best of them; and their chances."""
+    core = Graph(*(take(column, kept) for column in graph))
+    places = jnp.full(len(graph.blocks), EMPTY, jnp.int32)
+    places = places.at[kept].set(jnp.arange(plan.nodes, dtype=jnp.int32), unique_indices=True)
+    is_old = (core.links < plan.nodes) & (kept >= plan.nodes)[:, None]
+    is_open = (is_old & (advice.knobs[1] == 1)) | (advice.knobs[1] == 2)
+    core = core._replace(links=jnp.where(is_open, EMPTY, take(places, core.links)))
+    offer = Offer.whole(problem, advice, core)
+
+    def relink(nodes: jax.Array) -> tuple[jax.Array, jax.Array]:
+        blocks, actions, links = (take(column, nodes) for column in core[1:])
+        at = Beliefs(jnp.maximum(blocks, 0), take(beliefs, nodes).astype(float)).cleaned()
+        after = Beliefs(*problem.tables.successors(*at, actions[:, None], TRACE_OF_DOUBT))
+        links = jnp.where(links == EMPTY, offer.best(plan, after)[:, 0], links)
+        return links, after.weights.sum(axis=-1)[:, 0]
+
+    links, chances = plan.whole(jax.lax.map(relink, plan.own(jnp.arange(plan.nodes))))
+    return core._replace(links=links), chances
+
+
+def _evaluated(problem: Problem, advice: Advice, core: Graph) -> Graph:
+    """With vectors near the nodes' values, and none above its backup."""
+    tables, blocks = problem.tables, jnp.maximum(core.blocks, 0)
+    counts = take(tables.is_real, blocks) & (core.blocks != EMPTY)[:, None]
+
+    def back_up(vectors: jax.Array) -> jax.Array:
+        return jnp.where(counts, tables.back_up(vectors, blocks, core.actions, core.links), 0)
+
+    vectors = fixed_point(
+        lambda vectors: jax.lax.fori_loop(0, _PASSES, lambda _, last: back_up(last), vectors),
+        core.vectors,
+        tolerance=advice.knobs[4] * advice.tolerance * (1 - tables.discount),
+        max_iterations=advice.knobs[5].astype(jnp.int32),
+    ).value
+    excess = (vectors - back_up(vectors)).max(where=counts, initial=-jnp.inf)
+    return core._replace(vectors=jnp.where(counts, vectors - excess / (1 - tables.discount), 0))

@@ -1,0 +1,83 @@
+"""The shapes of a round, and how the devices share them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxpomdp.devices import AXIS
+from jaxpomdp.model.blocks.padded import PaddedBlocks
+
+_GROWTH = 3  # of a round's width, from one level to the next
+_FIRST_SUCCESSORS = 12_000  # in a step at level 0: about as long as launching its kernels takes
+_FIRST_PLACES = 8_000_000  # likewise, over all those successors
+_ROUGH_FROM = 512  # places in a block
+_MOST_TERMS = 2e14
+
+
+class Plan(NamedTuple):
+    steps: int  # L
+    episodes: int  # in each step, on all devices together
+    trials: int  # likewise
+    nodes: int  # K, in the graph that is kept between rounds
+    points: int  # P, of the upper bound
+    devices: int
+    precision: str  # of the products that pick links
+
+    @classmethod
+    def at(cls, level: int, tables: PaddedBlocks, first: int, devices: int) -> "Plan":
+        """With room for `first` nodes. Levels below 0 are for a device that is short of memory."""
+        count, actions, branches = tables.rows.shape
+        width, successors = tables.reward.shape[-1], actions * branches
+        lanes = np.clip(min(_FIRST_SUCCESSORS, _FIRST_PLACES / width) / successors, 16, 256)
+        half = _multiple(lanes * _GROWTH**level / 2, devices * (8 if level >= 0 else 1))
+        steps = 32 + 16 * int(np.clip(level, -1, 2))
+        nodes = _multiple(max(16 * half + 2 * count * max(level + 1, 1), first + count), 2 * half)
+        precision = "highest" if width < _ROUGH_FROM else "default"
+        return cls(steps, half, half, nodes, 2 * steps * half, devices, precision)
+
+    @property
+    def lanes(self) -> int:
+        """N, the beliefs that are backed up at once."""
+        return self.episodes + self.trials
+
+    def bytes_needed(self, tables: PaddedBlocks) -> float:
+        """Roughly, on each device, with every working copy."""
+        (_, actions, branches), width = tables.rows.shape, tables.reward.shape[-1]
+        layers, lanes = self.steps * self.lanes, self.lanes / self.devices
+        rows = 40 * self.nodes + 5 * layers + 5 * self.points + 4 * lanes * actions * branches
+        scores = lanes * max(actions * branches * (self.nodes + self.points), layers)
+        return 8 * (rows * width + scores + 8 * (self.nodes + layers) * branches)
+
+    def is_brief(self, tables: PaddedBlocks) -> bool:
+        """Whether a round takes seconds at most, since nothing can interrupt it."""
+        (_, actions, branches), width = tables.rows.shape, tables.reward.shape[-1]
+        scores = self.steps * self.lanes / self.devices * actions * branches * self.nodes
+        return scores * (width + 500) * (6 if self.precision == "highest" else 1) <= _MOST_TERMS
+
+    def gathered(self, tree: Any, axis: int = 0) -> Any:
+        """Every device's part, end to end."""
+        return tree if self.devices == 1 else jax.lax.all_gather(tree, AXIS, axis=axis, tiled=True)
+
+    def summed(self, tree: Any) -> Any:
+        return tree if self.devices == 1 else jax.lax.psum(tree, AXIS)
+
+    def largest(self, tree: Any) -> Any:
+        return tree if self.devices == 1 else jax.lax.pmax(tree, AXIS)
+
+    def agreed(self, array: jax.Array) -> jax.Array:
+        """The first device's, since two devices may round differently."""
+        return self.gathered(array[None])[0]
+
+    def own(self, rows: jax.Array) -> jax.Array:
+        """This device's share of [K, ...] rows, a step's worth at a time: [K / N, n, ...]."""
+        tiles = rows.reshape(-1, self.devices, self.lanes // self.devices, *rows.shape[1:])
+        return tiles[:, 0 if self.devices == 1 else jax.lax.axis_index(AXIS)]
+
+    def whole(self, tree: Any) -> Any:
+        """The inverse of `own`."""
+        return jax.tree.map(lambda rows: rows.reshape(-1, *rows.shape[2:]), self.gathered(tree, 1))
+
+
+def _multiple(least: float, unit: int) -> int:
+    return unit * int(-(-least // unit))
