@@ -9,11 +9,12 @@ import numpy as np
 from jaxpomdp.almost_sure.automata import losing_priority
 from jaxpomdp.almost_sure.caps import Caps
 from jaxpomdp.almost_sure.goals import Goal
-from jaxpomdp.almost_sure.search import bounds_of, explore, spans
+from jaxpomdp.almost_sure.search import bounds_of, explore, explore_at_once, spans
 from jaxpomdp.model import Model
 
 WON, LOST = 0, 1  # the ends that stand for every state to reach, and to avoid
 _ENDS = "(reached)", "(failed)"
+_AT_ONCE = 1 << 20  # links of a product that is quicker to write out whole than to search
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,12 +52,16 @@ class Arena:
 
         observed = np.zeros(count, np.int32) if model.observed is None else model.observed
         sights, starts = _starts(model, goal, observed, size)
-        found = explore(
-            np.concatenate(starts),
-            expand,
-            lambda keys: degrees[keys % size],
-            lambda _, links: caps.require("links", links, "the product with the objective"),
-        )
+        roots, num_modes = np.concatenate(starts), len(goal.automaton.states)
+        if num_modes * max(size, len(edges.labels)) <= min(caps.links, _AT_ONCE):
+            found = explore_at_once(roots, expand, num_modes * size)
+        else:
+            found = explore(
+                roots,
+                expand,
+                lambda keys: degrees[keys % size],
+                lambda _, links: caps.require("links", links, "the product with the objective"),
+            )
         # Places that can share a support become neighbours, so that it fills few words.
         modes, states = np.divmod(found.keys, size)
         order = np.lexsort((states, modes, np.pad(observed, (0, len(_ENDS)))[states]))

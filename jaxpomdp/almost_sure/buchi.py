@@ -47,10 +47,13 @@ class _Pairs:
         np.subtract.at(missing, self._supports[frontier], 1)
         while len(frontier):
             firsts = run_starts(self._supports[frontier])
-            changed, bounds = self._supports[frontier[firsts]], np.append(firsts, len(frontier))
+            changed, bounds = (
+                self._supports[frontier[firsts]],
+                np.concatenate([firsts, [len(frontier)]]),
+            )
             links, found = self._links_into(changed, live, missing), [frontier[:0]]
             groups = changed.searchsorted(graph.targets[links])
-            for piece in pieces(np.diff(bounds)[groups]):
+            for piece in pieces(bounds[groups + 1] - bounds[groups]):
                 is_open = missing[graph.owners[self._choices[links[piece]]]] > 0
                 which, at = spans(bounds, groups[piece][is_open])
                 steps = links[piece][is_open][which], graph.members[frontier[at]]
@@ -87,16 +90,18 @@ class _Pairs:
         # They lie both among the place's senders and in the support: go through the shorter list.
         for piece in pieces(np.minimum(senders, members)) if len(links) else ():
             is_short = senders[piece] <= members[piece]
-            short, long = (piece.start + np.flatnonzero(mask) for mask in (is_short, ~is_short))
+            short, long = (piece.start + mask.nonzero()[0] for mask in (is_short, ~is_short))
             which, at = spans(self._entry_bounds, rows[short])
             short = short[which]
             low, high = graph.offsets[[owners[piece.start], owners[piece.stop - 1] + 1]]
             pairs, is_member = _find(self._keys[low:high], owners[short] * size + self._senders[at])
-            which, others = spans(graph.offsets, owners[long])
-            long, others = long[which][~is_marked[others]], others[~is_marked[others]]
-            sends = _find(self._edges, entries[long] * size + graph.members[others])[1]
-            pairs = np.append(low + pairs[is_member], others[sends])
-            ways, is_new = np.append(short[is_member], long[sends]), ~is_marked[pairs]
+            pairs, ways = low + pairs[is_member], short[is_member]
+            if len(long):
+                which, others = spans(graph.offsets, owners[long])
+                long, others = long[which][~is_marked[others]], others[~is_marked[others]]
+                sends = _find(self._edges, entries[long] * size + graph.members[others])[1]
+                pairs, ways = np.append(pairs, others[sends]), np.append(ways, long[sends])
+            is_new = ~is_marked[pairs]
             pairs, earliest = np.unique(pairs[is_new], return_index=True)
             is_marked[pairs] = used[choices[ways[is_new][earliest]]] = True
             np.subtract.at(missing, self._supports[pairs], 1)

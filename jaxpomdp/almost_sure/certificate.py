@@ -107,12 +107,13 @@ class _Chain:
 
     def expand(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         is_acting = keys % self._shape[3] == 0
-        acting, waiting = np.flatnonzero(is_acting), np.flatnonzero(~is_acting)
+        acting, waiting = is_acting.nonzero()[0], (~is_acting).nonzero()[0]
         which, moved = self._moved(keys[acting])
         acting, is_brief = acting[which], self.degrees(moved) <= _BRIEF
-        which, seen = self._seen(np.append(keys[waiting], moved[is_brief]))
-        seeing = np.append(waiting, acting[is_brief])[which]
-        return np.append(acting[~is_brief], seeing), np.append(moved[~is_brief], seen), keys[:0]
+        which, seen = self._seen(np.concatenate([keys[waiting], moved[is_brief]]))
+        seeing = np.concatenate([waiting, acting[is_brief]])[which]
+        sources = np.concatenate([acting[~is_brief], seeing])
+        return sources, np.concatenate([moved[~is_brief], seen]), keys[:0]
 
     def _moved(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What acting leads to: the place of each source among `keys`, and the target's key."""

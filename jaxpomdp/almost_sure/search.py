@@ -35,7 +35,8 @@ def pieces(weights: np.ndarray) -> list[slice]:
 
 def run_starts(values: np.ndarray) -> np.ndarray:
     """The places at which a run of equal values begins."""
-    is_first = np.ones(len(values), bool)
+    is_first = np.empty(len(values), bool)
+    is_first[:1] = True
     np.not_equal(values[1:], values[:-1], out=is_first[1:])
     return is_first.nonzero()[0]
 
@@ -59,11 +60,16 @@ def strong_components(graph: scipy.sparse.csr_array) -> np.ndarray:
 
 def flooded(graph: scipy.sparse.csr_array, roots: np.ndarray) -> np.ndarray:
     """[N] bool: the nodes that the roots lead to, and the roots."""
-    reached, frontier = np.zeros(graph.shape[0], bool), roots
-    while len(frontier):
-        reached[frontier] = True
-        targets = graph.indices[spans(graph.indptr, frontier)[1]]
-        frontier = distinct(targets[~reached[targets]])
+    from scipy.sparse.csgraph import breadth_first_order
+
+    size, links = graph.shape[0], len(graph.indices) + len(roots)
+    parts = (
+        np.append(graph.indices, roots.astype(np.int32)),
+        np.append(graph.indptr, np.int32(links)),
+    )
+    joined = scipy.sparse.csr_array((np.ones(links), *parts), (size + 1, size + 1))  # at one root
+    reached = np.zeros(size, bool)
+    reached[breadth_first_order(joined, size, return_predecessors=False)[1:]] = True
     return reached
 
 
@@ -143,3 +149,19 @@ def explore(
             require(numbering.count, links := links + len(keys))
         done += len(frontier)
     return Explored(numbering.keys[:done], firsts, *map(np.concatenate, zip(*parts, strict=True)))
+
+
+def explore_at_once(
+    roots: np.ndarray,
+    expand: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]],
+    count: int,
+) -> Explored:
+    """The same where all keys are below `count`, and few enough to expand whether reached or not.
+
+    A deep graph then costs no more than a shallow one.
+    """
+    sources, targets, tags = expand(np.arange(count))
+    is_reached = flooded(adjacency(sources, targets, count), roots)
+    numbers, kept = (is_reached.cumsum() - 1).astype(np.int32), is_reached[sources]
+    links = numbers[sources[kept]], numbers[targets[kept]], tags[kept].astype(np.int32)
+    return Explored(np.flatnonzero(is_reached), numbers[roots], *links)

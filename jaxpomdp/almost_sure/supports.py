@@ -10,7 +10,7 @@ import numpy as np
 from jaxpomdp.almost_sure.arena import LOST, Arena
 from jaxpomdp.almost_sure.caps import Caps
 from jaxpomdp.almost_sure.mdp import MDP
-from jaxpomdp.almost_sure.search import bounds_of, pieces, run_starts, spans
+from jaxpomdp.almost_sure.search import BATCH, bounds_of, pieces, run_starts, spans
 from jaxpomdp.model import Names
 
 # A support is packed as its non-zero words of 64 places, so its size follows its block's.
@@ -56,7 +56,8 @@ class Explorer:
 
     def __init__(self, arena: Arena, prunes: bool = False) -> None:
         """With `prunes`, an action that can fail at once leads nowhere else."""
-        self._arena, self._prunes, self._words = arena, prunes, -(-len(arena) // 64)
+        self._arena, self._words = arena, -(-len(arena) // 64)
+        self._prunes = prunes and bool(arena.is_end(LOST).any())
         columns = arena.labels.astype(np.int64) * self._words + arena.targets // 64
         keys = np.sort((columns * len(arena) + arena.sources) * 64 + arena.targets % 64)
         firsts = run_starts(keys >> 6)
@@ -69,6 +70,8 @@ class Explorer:
         self._waiting: list[tuple[np.ndarray, np.ndarray]] = []  # sizes and members
         self._batches = collections.deque[tuple[np.ndarray, np.ndarray]]()
         self._parts: list[tuple[np.ndarray, ...]] = []
+        self._unfiled: list[tuple[np.ndarray, ...]] = []  # sizes, members, links and targets
+        self._filed_links = 0
         self._expanded = self._num_links = self._num_members = 0
         self._starts = self.number(arena.starts)
 
@@ -94,6 +97,7 @@ class Explorer:
             if not self._batches:
                 self._cut_frontier()
             self._expand(*self._batches.popleft())
+        self._file()
         self._parts = [tuple(map(np.concatenate, zip(*self._parts, strict=True)))]
         sizes, members, owners, actions, widths, labels, targets = self._parts[0]
         return SupportMDP(
@@ -102,6 +106,9 @@ class Explorer:
         )
 
     def _cut_frontier(self) -> None:
+        if len(self._waiting) == 1 and self._degrees[self._waiting[0][1]].sum() <= BATCH:
+            self._batches.append(self._waiting.pop())
+            return
         sizes, members = map(np.concatenate, zip(*self._waiting, strict=True))
         self._waiting, offsets = [], bounds_of(sizes)
         for piece in pieces(np.add.reduceat(self._degrees[members], offsets[:-1])):
@@ -119,28 +126,39 @@ class Explorer:
         firsts = run_starts(keys)
         bits = np.bitwise_or.reduceat(self._cell_bits[cells], firsts)
         links, words = np.divmod(keys[firsts], self._words)
-        if self._prunes and (fails := links % width == LOST).any():
+        if self._prunes and np.count_nonzero(fails := links % width == LOST):
             is_kept = fails | ~np.isin(links // width, links[fails] // width)
             links, words, bits = links[is_kept], words[is_kept], bits[is_kept]
         firsts = run_starts(links)
         targets, links = self._numbered(firsts, words, bits), links[firsts]
-        firsts = run_starts(links // width)
-        owners, first_labels = np.divmod(links[firsts], num_labels)
-        choices = owners + self._expanded, first_labels // width, np.diff(firsts, append=len(links))
-        columns = sizes, members, *choices, links % num_labels, targets
-        self._parts.append(tuple(column.astype(np.int32, copy=False) for column in columns))
+        self._unfiled.append((sizes, members, links + self._expanded * num_labels, targets))
         self._expanded += len(sizes)
         self._num_links += len(links)
+        if self._num_links - self._filed_links > BATCH // 16:
+            self._file()
+
+    def _file(self) -> None:
+        """Turns links into choices, for many levels together where those are narrow."""
+        if not self._unfiled:
+            return
+        sizes, members, links, targets = map(np.concatenate, zip(*self._unfiled, strict=True))
+        width, num_labels = self._arena.width, self._arena.num_labels
+        firsts = run_starts(links // width)
+        owners, first_labels = np.divmod(links[firsts], num_labels)
+        choices = owners, first_labels // width, np.diff(firsts, append=len(links))
+        columns = sizes, members, *choices, links % num_labels, targets
+        self._parts.append(tuple(column.astype(np.int32, copy=False) for column in columns))
+        self._unfiled, self._filed_links = [], self._num_links
 
     def _numbered(self, firsts: np.ndarray, words: np.ndarray, bits: np.ndarray) -> np.ndarray:
         """The nodes of packed supports that begin at `firsts`. New ones join the frontier."""
-        packed, bounds = np.empty(len(words), _WORD), np.append(firsts, len(words))
+        packed, bounds = np.empty(len(words), _WORD), np.concatenate([firsts, [len(words)]])
         packed["index"], packed["bits"] = words, bits
         data, known = packed.tobytes(), len(self._numbers)
         keys = [data[i:j] for i, j in itertools.pairwise((bounds * _WORD.itemsize).tolist())]
         nodes = np.fromiter(map(self._numbers.__getitem__, keys), np.int32, len(keys))
         if len(self._numbers) > known:
-            highest = np.maximum.accumulate(np.append([known - 1], nodes))
+            highest = np.maximum.accumulate(np.concatenate([[known - 1], nodes]))
             owners, at = spans(bounds, (highest[1:] > highest[:-1]).nonzero()[0])
             flags = np.unpackbits(bits[at].astype("<u8").view(np.uint8), bitorder="little")
             set_bits = flags.view(bool).nonzero()[0]
