@@ -42,9 +42,10 @@ class Tokens:
         self._numbers = np.array(  # [W] NaN for a word that is no number
             [number_in(word) if _NUMBER.fullmatch(word) else np.nan for word in self._words]
         )
-        self._integers = np.array(  # [W]
-            [int(word) if is_integer(word) else _UNKNOWN for word in self._words], np.int64
-        )
+        self._integers = np.full(len(self._words), _UNKNOWN, np.int64)  # [W]
+        for whole in np.flatnonzero(self._numbers == np.floor(self._numbers)).tolist():
+            if is_integer(self._words[whole]):
+                self._integers[whole] = int(self._words[whole])
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -57,11 +58,12 @@ class Tokens:
         return np.flatnonzero(self._ids == self._id_of.get(word, _UNKNOWN))
 
     def keywords(self, positions: np.ndarray, choices: Sequence[str]) -> np.ndarray:
-        """Each token's index in `choices`, ignoring case, or -1."""
+        """Each token's index in `choices`, which are no numbers, ignoring case, or -1."""
         ids = self._ids[positions]
         index_of = {choice.lower(): index for index, choice in enumerate(choices)}
-        by_id = np.zeros(len(self._words), np.int8)
+        by_id = np.full(len(self._words), -1, np.int8)
         used = np.flatnonzero(np.bincount(ids))
+        used = used[np.isnan(self._numbers[used])]
         by_id[used] = [index_of.get(self._words[i].lower(), -1) for i in used.tolist()]
         return by_id[ids]
 
