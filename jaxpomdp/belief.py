@@ -13,6 +13,8 @@ import numpy as np
 from jaxpomdp.arrays import Array, contract, is_traced
 from jaxpomdp.errors import ImpossibleObservation, InputError
 from jaxpomdp.model import Model, Tables, checks, named
+from jaxpomdp.model.moving import chances_of, push
+from jaxpomdp.model.segments import looked_up
 
 
 def normalise(joint: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -54,7 +56,7 @@ def _condition(
     observations: jax.Array,
     sighting: Sighting | None,
 ) -> tuple[jax.Array, jax.Array]:
-    joint = tables.weigh(predicted, actions, observations)
+    joint = predicted * chances_of(tables, actions, observations)
     return normalise(joint if sighting is None else joint * sighting.matches())
 
 
@@ -67,7 +69,7 @@ def posterior(
     sighting: Sighting | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The core of `update`, on inputs that share their leading axes."""
-    return _condition(tables, tables.push(beliefs, actions), actions, observations, sighting)
+    return _condition(tables, push(tables, beliefs, actions), actions, observations, sighting)
 
 
 def posterior_or_prediction(
@@ -78,7 +80,7 @@ def posterior_or_prediction(
     sighting: Sighting | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """For episodes, which must go on: an impossible observation is flagged and counts as missed."""
-    predicted = tables.push(beliefs, actions)
+    predicted = push(tables, beliefs, actions)
     updated, evidence = _condition(tables, predicted, actions, observations, sighting)
     missed = given_observed(predicted, sighting)
     return jnp.where(evidence[..., None] > 0, updated, missed), evidence <= 0
@@ -90,17 +92,19 @@ def all_successors(tables: Tables, beliefs: jax.Array) -> tuple[jax.Array, jax.A
     return normalise(tables.weigh_all(tables.push_all(beliefs)))
 
 
-_predict = jax.jit(Tables.push)
+_predict = jax.jit(push)
 
 
 @jax.jit
 def _observation_probabilities(tables: Tables, beliefs: jax.Array, actions: jax.Array) -> jax.Array:
-    return tables.weigh_each(tables.push(beliefs, actions)[..., None, :], actions).sum(axis=-1)
+    return contract(
+        "...s,...zs->...z", push(tables, beliefs, actions), looked_up(tables.likelihood, actions)
+    )
 
 
 @jax.jit
 def _reward(tables: Tables, beliefs: jax.Array, actions: jax.Array) -> jax.Array:
-    return contract("...s,...s->...", beliefs, tables.reward[actions])
+    return contract("...s,...s->...", beliefs, looked_up(tables.reward, actions))
 
 
 def _broadcast(model: Model, belief: Any, *indices: Array) -> list[Any]:

@@ -11,7 +11,7 @@ from jaxpomdp.arrays import Array, is_traced
 from jaxpomdp.belief import Sighting, normalise
 from jaxpomdp.logs import Log, Steps
 from jaxpomdp.model import Model, Tables
-from jaxpomdp.model.moving import push
+from jaxpomdp.model.moving import chances_of, pull, push
 from jaxpomdp.precision import best_precision, fresh
 from jaxpomdp.timetable import Timetable
 
@@ -87,7 +87,7 @@ def prepared(model: Model, log: Log) -> tuple[Timetable, Log]:
 
 def forward(timetable: Timetable, log: Log, dtype: Any = float) -> tuple[jax.Array, jax.Array]:
     """The [..., T, S] beliefs, and the [..., T] logarithm of each step's evidence."""
-    *batch, count = log.steps.real.shape
+    batch = log.steps.real.shape[:-1]
 
     def step(beliefs: jax.Array, logged: tuple[jax.Array, Steps]) -> tuple[jax.Array, tuple]:
         beliefs, evidence, scale = timetable.apply(_step, logged[0], beliefs, logged[1], log.labels)
@@ -98,8 +98,7 @@ def forward(timetable: Timetable, log: Log, dtype: Any = float) -> tuple[jax.Arr
     step = jax.checkpoint(step, policy=keep, prevent_cse=False)
     start = jnp.asarray(log.start, float)
     first = jnp.broadcast_to(start, (*batch, start.shape[-1]))
-    by_step = jax.tree.map(lambda part: jnp.moveaxis(part, len(batch), 0), log.steps)
-    _, outputs = jax.lax.scan(step, first, (jnp.arange(count), by_step))
+    _, outputs = jax.lax.scan(step, first, _by_step(log.steps))
     history, evidence, scale = (jnp.moveaxis(part, 0, len(batch)) for part in outputs)
     logs = jnp.where(evidence <= 0, -jnp.inf, jnp.log(jnp.where(evidence <= 0, 1, evidence)))
     # Traced indices pass unchecked, and reading out of range raises nothing.
@@ -110,17 +109,30 @@ def forward(timetable: Timetable, log: Log, dtype: Any = float) -> tuple[jax.Arr
     return history, jnp.where(log.steps.real, logs + scale, 0)
 
 
+def _by_step(steps: Steps, *others: jax.Array) -> tuple[Any, ...]:
+    """What a scan takes: the number of each step, and these with the steps as their first axis."""
+    axis = steps.real.ndim - 1
+    parts = jax.tree.map(lambda part: jnp.moveaxis(part, axis, 0), (steps, *others))
+    return jnp.arange(steps.real.shape[-1]), *parts
+
+
+def _weights(tables: Tables, now: Steps, labels: Array | None) -> Any:
+    """[..., S] the chance of what a step saw, but for its `log_likelihoods`."""
+    weights = 1 if now.likelihoods is None else now.likelihoods
+    if now.observations is not None:
+        weights = weights * chances_of(tables, now.actions, now.observations)
+    if labels is not None and now.observed is not None:
+        weights = weights * Sighting(labels, now.observed).matches()
+    return weights
+
+
 def _step(
     tables: Tables, beliefs: jax.Array, now: Steps, labels: Array | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The new beliefs, the evidence, and the logarithm of a factor that it leaves out."""
     before, first_scale = _relative(now.reward_logs, beliefs)
     predicted = checkpoint_name(push(tables, beliefs * before, now.actions), "predicted")
-    weights = jnp.ones_like(predicted) if now.likelihoods is None else now.likelihoods
-    if now.observations is not None:
-        weights = weights * tables.likelihood[now.actions, now.observations]
-    if labels is not None and now.observed is not None:
-        weights = weights * Sighting(labels, now.observed).matches()
+    weights = _weights(tables, now, labels)
     after, scale = _relative(now.log_likelihoods, predicted * weights)
     updated, evidence = normalise(predicted * (weights * after))
     beliefs = _tamed(jnp.where(now.real[..., None], updated, beliefs))
@@ -142,11 +154,31 @@ def _tamed(beliefs: jax.Array) -> jax.Array:
     A state of probability 0 has a derivative, which grows exponentially while that state explains
     the log better than the others. Once infinite, it would turn every other one into NaN.
     """
-    limit = jnp.where(beliefs == 0, jnp.finfo(beliefs.dtype).max ** 0.4, jnp.inf)
+    limit = _limit(beliefs)
     # Solving x = beliefs is the one way to put a function on both tangents and cotangents.
     return jax.lax.custom_linear_solve(
         lambda x: x, beliefs, lambda _, x: jax.lax.clamp(-limit, x, limit), symmetric=True
     )
+
+
+def _limit(beliefs: jax.Array) -> jax.Array:
+    """[..., S] the most by which a state may explain a log better than the belief does."""
+    return jnp.where(beliefs == 0, jnp.finfo(beliefs.dtype).max ** 0.4, jnp.inf)
+
+
+def _step_back(
+    tables: Tables, later: jax.Array, beliefs: jax.Array, now: Steps, labels: Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """`later` is a multiple of the chance, in each state, of the log after this step.
+
+    Returns the same for the step before, and this step's beliefs with hindsight.
+    """
+    smoothed, size = normalise(beliefs * later)
+    size = jax.lax.stop_gradient(jnp.where(size > 0, size, 1))[..., None]  # any multiple will do
+    limit = _limit(beliefs) * size
+    later = jnp.where(later > limit, limit, later) / size
+    seen = _weights(tables, now, labels) * _relative(now.log_likelihoods, beliefs)[0]
+    return jnp.where(now.real[..., None], pull(tables, seen * later, now.actions), 1), smoothed
 
 
 @jax.jit(static_argnums=2)
@@ -157,16 +189,14 @@ def _filter(timetable: Timetable, log: Log, dtype: np.dtype) -> tuple[jax.Array,
 
 @jax.jit(static_argnums=2)
 def _smooth(timetable: Timetable, log: Log, dtype: np.dtype) -> tuple[jax.Array, ...]:
-    """The backward pass is the filter's own: P(state | log) = d log P(log) / d log likelihood."""
+    def step(later: jax.Array, logged: tuple) -> tuple[jax.Array, jax.Array]:
+        number, now, beliefs = logged
+        return timetable.apply(_step_back, number, later, beliefs, now, log.labels)
 
-    def log_likelihood(logs: jax.Array) -> tuple[jax.Array, tuple]:
-        outputs = forward(timetable, log._replace(steps=log.steps._replace(log_likelihoods=logs)))
-        return outputs[1].sum(), outputs
-
-    real, logs = log.steps.real, log.steps.log_likelihoods
-    logs = jnp.zeros((*real.shape, timetable.kinds[0].start.shape[-1])) if logs is None else logs
-    smoothed, (history, log_evidence) = jax.grad(log_likelihood, has_aux=True)(logs)
-    total = log_evidence.sum(axis=-1)
-    beliefs = jnp.where(real[..., None], smoothed, history)
+    history, log_evidence = forward(timetable, log)
+    total, ones = log_evidence.sum(axis=-1), jnp.ones((*history.shape[:-2], history.shape[-1]))
+    step = jax.checkpoint(step, prevent_cse=False)
+    _, smoothed = jax.lax.scan(step, ones, _by_step(log.steps, history), reverse=True)
+    beliefs = jnp.moveaxis(smoothed, 0, -2)
     beliefs = jnp.where(jnp.isneginf(total)[..., None, None], 0, beliefs)
     return beliefs.astype(dtype), total.astype(dtype), log_evidence

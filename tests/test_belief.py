@@ -139,3 +139,16 @@ def test_float64_work_survives_a_traced_use_of_the_models_arrays():
     assert np.allclose(build(parameters).start, 0.5)
     assert jp.learning.fit(model, [0, 0], [0, 0], max_iterations=2).log_likelihood > np.log(0.25)
     assert scaled(2).tolist() == [1, 1]
+
+
+def test_hindsight_stays_finite_where_a_state_without_a_chance_explains_the_log(tiger):
+    sure, steps = tiger.replace(start=[1, 0]), 600
+    heard = np.ones((2, steps), int)
+
+    def smoothed(model):
+        beliefs, _ = jp.smooth(model, 0 * heard, heard, lengths=[steps, 3])
+        return (beliefs**2).sum(), beliefs
+
+    gradient, beliefs = jax.jit(jax.grad(smoothed, has_aux=True))(sure)
+    np.testing.assert_array_equal(beliefs, np.tile([1, 0], (2, steps, 1)))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))

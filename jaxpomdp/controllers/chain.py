@@ -3,6 +3,7 @@
 Arrays over pairs are [S, K]: with the nodes last, a sparse move reads and writes whole rows.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxpomdp.arrays import Array, contract
 from jaxpomdp.controllers.world import Stage, World
+from jaxpomdp.model.segments import looked_up
 from jaxpomdp.policy.controller import Controller, is_random
 
 
@@ -24,7 +26,9 @@ class Chain(NamedTuple):
         """From a checked controller."""
         count, choices = controller.num_nodes, world.stages.reward.shape[-2]
         actions, start = _chances(controller.actions, choices), _chances(controller.start, count)
-        first = (start if start.ndim == 1 else start[world.observed]) * world.start[:, None]
+        first = (start if start.ndim == 1 else looked_up(start, world.observed)) * world.start[
+            :, None
+        ]
         scale = jnp.ones((1, count))
         if world.allowed is not None:
             lawful = contract("as,ka->sk", world.allowed.astype(actions.dtype), actions)
@@ -38,7 +42,8 @@ class Chain(NamedTuple):
     def pull(self, stage: Stage, values: jax.Array) -> jax.Array:
         """The mean of [S', K] values one step on, from each pair: [S, K]."""
         if not is_random(self.successors):
-            future = contract("atz,tkaz->atk", stage.likelihood, values[:, self.successors])
+            linked = looked_up(values.T, self.successors)
+            future = contract("atz,kazt->atk", stage.likelihood, linked)
         elif self.successors.shape[1] == 1:
             linked = contract("tn,kzn->tzk", values, self.successors[:, 0])
             future = contract("atz,tzk->atk", stage.likelihood, linked)
@@ -48,7 +53,7 @@ class Chain(NamedTuple):
 
     def push(self, stage: Stage, weights: jax.Array) -> jax.Array:
         """Where [S, K] weights are one step on."""
-        return jax.linear_transpose(lambda values: self.pull(stage, values), weights)(weights)[0]
+        return jax.vjp(functools.partial(self.pull, stage), jnp.zeros_like(weights))[1](weights)[0]
 
     def matrix(self, stage: Stage) -> jax.Array:
         """`pull` written out: [S x K, S' x K]."""

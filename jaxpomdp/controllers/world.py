@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxpomdp.arrays import Array, contract, is_traced
 from jaxpomdp.model import Model
+from jaxpomdp.model.segments import looked_up, summed
 from jaxpomdp.model.signals import over_signals
 from jaxpomdp.model.sparse import SparseTransition
 from jaxpomdp.precision import fresh
@@ -34,9 +35,9 @@ class Entries(NamedTuple):
     chances: Array  # [N]
 
     def pull(self, values: jax.Array) -> jax.Array:
-        rows = values.at[self.actions, self.reached].get(mode="promise_in_bounds")
-        terms = rows * self.chances[:, None]
-        return jax.ops.segment_sum(terms, self.states, values.shape[1], mode="promise_in_bounds")
+        states, nodes = values.shape[1:]
+        rows = looked_up(values.reshape(-1, nodes), states * self.actions + self.reached)
+        return summed(rows * self.chances[:, None], self.states, states)
 
     def written_out(self, shape: tuple[int, ...]) -> Array:
         return jnp.zeros(shape).at[self.actions, self.states, self.reached].add(self.chances)

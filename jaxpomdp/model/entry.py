@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
@@ -13,6 +14,7 @@ from jaxpomdp.model import checks, named
 from jaxpomdp.model.idle import looped
 from jaxpomdp.model.limits import check_entries
 from jaxpomdp.model.names import Axes, Names
+from jaxpomdp.model.segments import summed
 from jaxpomdp.model.sparse import SparseTransition
 from jaxpomdp.model.structure import Structure
 
@@ -195,5 +197,5 @@ def _expected(
     entries = transition.pattern.matrix(np.ones(len(transition.pattern))).tocoo()
     terms = transition.weights * array.reshape(entries.shape)[entries.row, entries.col]
     if is_traced(terms):
-        return jax.ops.segment_sum(terms, entries.row, entries.shape[0]).reshape(array.shape[:2])
+        return summed(jnp.asarray(terms), entries.row, entries.shape[0]).reshape(array.shape[:2])
     return np.bincount(entries.row, terms).reshape(array.shape[:2])

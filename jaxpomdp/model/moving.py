@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jaxpomdp.arrays import Array, contract, take
+from jaxpomdp.model.segments import looked_up
 from jaxpomdp.model.sparse import PaddedRows
 from jaxpomdp.model.tables import DenseMoves, Tables
 
 _WRITTEN_OUT_UP_TO = 16  # terms of a sum, which then fuses with its gathers
+_FOR_MANY_ROWS = 48  # the same where a reduction would first store gathers for many rows
 
 
 def push(tables: Tables, beliefs: jax.Array, actions: Any) -> jax.Array:
@@ -26,11 +28,17 @@ def push(tables: Tables, beliefs: jax.Array, actions: Any) -> jax.Array:
     return _batched(tables.moves.by_next_state, tables.moves.by_state, beliefs, actions)
 
 
-def pull(tables: Tables, values: jax.Array, actions: jax.Array) -> jax.Array:
+def pull(tables: Tables, values: jax.Array, actions: Any) -> jax.Array:
     """`Tables.pull`."""
     if isinstance(tables.moves, DenseMoves):
         return tables.pull(values, actions)
     return _batched(tables.moves.by_state, tables.moves.by_next_state, values, actions)
+
+
+def chances_of(tables: Tables, actions: Any, observations: Any) -> jax.Array:
+    """The likelihood of [...] observations after their actions: [..., S']."""
+    _, count, states = tables.likelihood.shape
+    return looked_up(tables.likelihood.reshape(-1, states), count * actions + observations)
 
 
 def pull_each(tables: Tables, values: jax.Array) -> jax.Array:
@@ -41,12 +49,19 @@ def pull_each(tables: Tables, values: jax.Array) -> jax.Array:
     return _product(*tables.moves, by_column, None).T.reshape(values.shape)
 
 
-def weighted_rows(rows: jax.Array, indices: Any, weights: Array) -> jax.Array:
+def weighted_rows(
+    rows: jax.Array, indices: Any, weights: Array, written_out_up_to: int = _WRITTEN_OUT_UP_TO
+) -> jax.Array:
     """The sum of the [K, N] rows that [..., W] indices name, times [..., W, N or 1] weights."""
-    if indices.shape[-1] > _WRITTEN_OUT_UP_TO:
+    if indices.shape[-1] > written_out_up_to:
         return (take(rows, indices) * weights).sum(axis=-2)
     terms = (take(rows, indices[..., w]) * weights[..., w, :] for w in range(indices.shape[-1]))
     return functools.reduce(jnp.add, terms)
+
+
+def _longest_sum(columns: Any) -> int:
+    """That is written out, for a bucket's [R, W] columns."""
+    return _FOR_MANY_ROWS if len(columns) > 256 else _WRITTEN_OUT_UP_TO
 
 
 def _batched(rows: PaddedRows, flipped: PaddedRows, vectors: jax.Array, actions: Any) -> jax.Array:
@@ -56,8 +71,8 @@ def _batched(rows: PaddedRows, flipped: PaddedRows, vectors: jax.Array, actions:
 
 def _places(rows: PaddedRows) -> list[tuple[jax.Array, jax.Array]]:
     """For each bucket, the action and the state of its rows: [R] and [R]."""
-    position = rows.position.ravel()
-    order = jnp.zeros_like(position).at[position].set(jnp.arange(len(position), dtype=jnp.int32))
+    position, numbers = rows.position.ravel(), jnp.arange(rows.position.size, dtype=jnp.int32)
+    order = jnp.zeros_like(position).at[position].set(numbers, unique_indices=True)
     ends = list(itertools.accumulate(len(bucket.columns) for bucket in rows.buckets))
     return [jnp.divmod(part, rows.position.shape[1]) for part in jnp.split(order, ends[:-1])]
 
@@ -67,7 +82,7 @@ def _multiply(rows: PaddedRows, vectors: jax.Array, actions: jax.Array | None) -
     states, parts = rows.position.shape[1], []
     for (columns, weights), (action, _) in zip(rows.buckets, _places(rows), strict=True):
         columns = columns + states * action[:, None] if actions is None else columns
-        parts.append(weighted_rows(vectors, columns, weights[..., None]))
+        parts.append(weighted_rows(vectors, columns, weights[..., None], _longest_sum(columns)))
     products, position = jnp.concatenate(parts), jnp.asarray(rows.position)
     if actions is None:
         return take(products, position.ravel())
@@ -83,7 +98,7 @@ def _weight_slopes(
         if actions is None:
             own = take(slopes, states * action + state)
             parts.append(_row_products(vectors, columns + states * action[:, None], own))
-        elif len(columns) <= states or columns.shape[1] > _WRITTEN_OUT_UP_TO:
+        elif len(columns) <= states or columns.shape[1] > _longest_sum(columns):
             own = jnp.where(actions == action[:, None], take(slopes, state), 0)
             parts.append(_row_products(vectors, columns, own))
         else:  # each vector meets only S of these rows, so go by state and then sum by action
@@ -99,7 +114,7 @@ def _weight_slopes(
 
 def _row_products(rows: jax.Array, indices: Any, others: jax.Array) -> jax.Array:
     """[R, W] products of the [K, N] rows that the indices name with [R, N] others."""
-    if indices.shape[1] > _WRITTEN_OUT_UP_TO:
+    if indices.shape[1] > _longest_sum(indices):
         return contract("rwn,rn->rw", take(rows, indices), others)
     return jnp.stack([(take(rows, at) * others).sum(axis=1) for at in indices.T], axis=1)
 
@@ -119,10 +134,16 @@ def _product(
 def _product_tangent(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     """Each term is written as the transpose of the gathers that reverse mode is to do."""
     rows, flipped, vectors, actions = primals
-    result, changes = _product(*primals), [bucket.weights for bucket in tangents[0].buckets]
+    # Both layouts hold every weight, so follow the changes in the one with less padding.
+    sizes = [sum(bucket.columns.size for bucket in layout.buckets) for layout in (rows, flipped)]
+    side = int(sizes[1] < sizes[0])
+    result, changes = _product(*primals), [bucket.weights for bucket in tangents[side].buckets]
 
-    def through_weights(rows: PaddedRows, vectors: jax.Array, changes: list) -> jax.Array:
-        slopes = functools.partial(_weight_slopes, rows, vectors, actions)
+    def through_weights(layout: PaddedRows, vectors: jax.Array, changes: list) -> jax.Array:
+        def slopes(cotangent: jax.Array) -> list[jax.Array]:
+            gathered, own = (cotangent, vectors) if side else (vectors, cotangent)
+            return _weight_slopes(layout, gathered, actions, own)
+
         return jax.linear_transpose(slopes, result)(changes)[0]
 
     terms = []
@@ -131,7 +152,9 @@ def _product_tangent(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Ar
         terms.append(jax.linear_transpose(back, result)(tangents[2])[0])
     if not all(isinstance(change, SymbolicZero) for change in changes):
         changes = [jnp.zeros(c.shape) if isinstance(c, SymbolicZero) else c for c in changes]
-        terms.append(jax.checkpoint(through_weights, prevent_cse=False)(rows, vectors, changes))
+        terms.append(
+            jax.checkpoint(through_weights, prevent_cse=False)(primals[side], vectors, changes)
+        )
     return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
 
 

@@ -12,6 +12,7 @@ from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, Names, checks
 from jaxpomdp.model.blocks import Layout, Points
 from jaxpomdp.model.core import Objective, sign_of
+from jaxpomdp.model.segments import reduced
 from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.policy.vectors import BlockVectors, best_of, require_sensible
 
@@ -180,18 +181,6 @@ class BlockGraph(PolicyGraph):
             raise InputError("the policy was made for a model with other observed states.")
 
 
-def _sum_of_best(scores: jax.Array, blocks: Array) -> jax.Array:
-    """[N] from [K, N] scores: the sum of each block's largest, without a colliding scatter."""
-    order = jnp.argsort(blocks)
-    scores, blocks = scores[order], jnp.asarray(blocks)[order, None]
-    shift = 1
-    while shift < len(blocks):  # each row comes to hold the best of its block from there on
-        is_same = jnp.roll(blocks, -shift, axis=0) == blocks
-        scores = jnp.maximum(scores, jnp.where(is_same, jnp.roll(scores, -shift, axis=0), -jnp.inf))
-        shift *= 2
-    return scores.sum(axis=0, where=jnp.diff(blocks, axis=0, prepend=-1) > 0)
-
-
 @jax.jit
 def _choose_on_device(
     beliefs: jax.Array, stored: BlockVectors, centre: jax.Array
@@ -205,7 +194,7 @@ def _choose_on_device(
     )  # [K, N]
     spans = (masses > 0).sum(axis=0) > 1
     if len(stored.wide) == 0:
-        values = _sum_of_best(scores, stored.blocks)
+        values = reduced(jnp.maximum, -np.inf, scores, stored.blocks, len(parts)).sum(axis=0)
         is_inside = stored.blocks[:, None] == masses.argmax(axis=0)
         return values + centre, jnp.where(is_inside, scores, -jnp.inf).argmax(axis=0), spans
     outside = beliefs.sum(axis=1) - masses
