@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxpomdp.arrays import is_traced
 from jaxpomdp.errors import InputError, require_count
 
 Devices: TypeAlias = int | Sequence[Any] | None
@@ -94,11 +95,13 @@ def split(mesh: Mesh | None, tree: Any, axis: int | None = 0) -> Any:
     if mesh is None:
         return jax.device_put(tree)
     sharding = NamedSharding(mesh, _spec(axis))
+    # Inside jit even a constant is traced, and there it must be left to the compiled code.
+    is_plain = sharding.is_fully_addressable or is_traced(jax.device_put(np.int8(0)))
 
     def put(leaf: Any) -> Any:
         if isinstance(leaf, int | float):  # jit places these, and keeps their weak type
             return leaf
-        if sharding.is_fully_addressable or isinstance(leaf, jax.core.Tracer) or _is_global(leaf):
+        if is_plain or is_traced(leaf) or _is_global(leaf):
             return jax.device_put(leaf, sharding)
         # device_put would send the whole array to every process, to compare.
         whole = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)

@@ -225,7 +225,7 @@ def _estimate(model: Generative, seed: jax.Array, leaf: Progress, tuning: Tuning
 def _rollout_action(model: Generative, seed: jax.Array, now: Progress) -> jax.Array:
     count = model.num_actions
     if model.legal is None:
-        drawn = jax.lax.mulhi(seed, jnp.uint32(count)).astype(jnp.int32)
+        drawn = jax.lax.rem(seed, jnp.uint32(count)).astype(jnp.int32)  # mulhi fails on a mesh
     else:
         drawn = _highest((stream(seed, (count,)) >> 1).astype(jnp.int32), now.legal, seed)
     if model.rollout is None:
