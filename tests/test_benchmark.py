@@ -83,8 +83,8 @@ def test_a_methods_own_settings_win(solves):
     methods = {"a": "pbvi", "b": {"gap": 2, "time_limit": None}}
     benchmark(methods=methods, seeds=1, gap=1, time_limit=3, output=None)
     assert solves == [
-        {"seed": 0, "gap": 1, "time_limit": 3, "method": "pbvi"},
-        {"seed": 0, "gap": 2},
+        {"seed": 0, "progress": False, "gap": 1, "time_limit": 3, "method": "pbvi"},
+        {"seed": 0, "progress": False, "gap": 2},
     ]
 
 

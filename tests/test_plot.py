@@ -27,6 +27,12 @@ def test_bounds_are_steps_and_loose_ones_lie_outside_the_view():
     assert "4 to 6 after 40 s" in words(ax)
 
 
+def test_a_first_loose_gap_lies_outside_the_view():
+    low, high = jp.plot.bounds([*TRACE, [50, 4, 5], [60, 4.5, 5]], gap=True, ax=blank()).get_ylim()
+    assert 0.4 < low < 0.5
+    assert 2 < high < 10
+
+
 def test_the_title_rounds_outwards():
     ax = jp.plot.bounds([[1, 2 / 3, 4 / 3]], ax=blank())
     assert "0.66666666 to 1.3333334 after 1 s" in words(ax)

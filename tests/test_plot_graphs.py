@@ -73,6 +73,14 @@ def test_a_summary_of_many_actions_stays_small():
     assert not overlaps(ax)
 
 
+def test_waiting_for_good_counts_as_the_end():
+    model = jp.load("revealing-tiger")  # which declares no terminal state
+    chain = jp.Controller([0, 1] + [0] * 20, np.tile(np.minimum(np.arange(1, 23), 21)[:, None], 6))
+    boxes, arrows = network(jp.plot.graph(model, chain, ax=blank()))
+    assert [lines[0] for lines in boxes.values()] == ["start", "listen", "open-left", "end"]
+    assert arrows == {(0, 1): "100%", (1, 2): "100%", (2, 3): "100%"}
+
+
 def test_a_verdict_is_drawn_with_its_supports():
     model = jp.load("revealing-tiger")
     boxes, _ = network(jp.plot.graph(model, jp.decide(model), ax=blank()))

@@ -84,7 +84,8 @@ def _draw_policy(source: str, path: str, kind: str | None, flags: dict[str, Any]
         raise InputError(f"a policy holds no trace; for --kind {kind}, give {_TRACE_FILES}.")
     horizon = horizon_for(path, flags.pop("horizon", None))
     model = jp.load(source, discount=flags.pop("discount", None), horizon=horizon)
-    policy, corners = jp.import_policy(path, model), []
+    policy = jp.import_policy(path, model)
+    corners: list[Any] = []
     if "observed" in flags and model.observed_states is not None:
         flags["observed"] = _member(model.observed_states, flags["observed"])
     if "states" in flags:

@@ -3,8 +3,6 @@
 import contextlib
 import gc
 import os
-import signal
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -20,6 +18,7 @@ from jaxpomdp.simulation import simulate
 from jaxpomdp.simulation.runs import MAX_EPISODES
 from jaxpomdp.solvers.anytime import solve
 from jaxpomdp.solvers.solution import Status
+from jaxpomdp.solvers.stopping import handling_interrupt
 
 _FAILURES = (Exception, SystemExit)  # a user's function may call sys.exit
 _LONGEST_ERROR = 1000
@@ -138,7 +137,7 @@ class _Plan:
         return model
 
     def _solve(self, model: Model, key: RunKey) -> dict[str, Any]:
-        solution = solve(model, seed=key.seed, **self._methods[key.method])
+        solution = solve(model, seed=key.seed, progress=False, **self._methods[key.method])
         if solution.status == Status.INTERRUPTED:
             raise KeyboardInterrupt
         measured = ("lower", "upper", "gap", "seconds", "compile_seconds")
@@ -170,10 +169,6 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> tuple[Any, str]:
 @contextlib.contextmanager
 def _insisting_on_interrupt() -> Iterator[None]:
     """Ctrl-C leaves the block as KeyboardInterrupt, even where `solve` would carry on."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
     was_pressed = False
 
     def interrupt(*_: object) -> None:
@@ -181,10 +176,9 @@ def _insisting_on_interrupt() -> Iterator[None]:
         was_pressed = True
         raise KeyboardInterrupt
 
-    signal.signal(signal.SIGINT, interrupt)
     try:
-        yield
+        with handling_interrupt(interrupt):
+            yield
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         if was_pressed:
             raise KeyboardInterrupt

@@ -6,13 +6,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
 from matplotlib.path import Path
+from matplotlib.text import Text
 
 from jaxpomdp.plot import style
 from jaxpomdp.plot.layering import TURN, Layout, laid_out
-from jaxpomdp.plot.words import PLAIN, SMALL, width
+from jaxpomdp.plot.words import PLAIN, SMALL, Look, width
 
 _LINE, _PADDING = 1.3 * SMALL, 5.0  # points
 _NOTE = SMALL - 1
+_MOST_ZOOM = 1.4
 _LARGEST = np.array([11.0, 14.0])  # inches
 
 
@@ -29,6 +31,22 @@ class Arrow(NamedTuple):
     weight: float = 1.0  # the line's width
 
 
+class _Fitted(Text):
+    """Its size is in the layout's points, so it keeps to its box however the axes are resized."""
+
+    def __init__(self, place: Any, text: str, size: float, **options: Any) -> None:
+        options |= {"ha": "center", "va": "center", "color": style.INK, "in_layout": False, **PLAIN}
+        super().__init__(place[0], place[1], text, fontsize=size, clip_on=False, **options)
+        self._planned = size
+
+    def draw(self, renderer: Any) -> None:
+        zoom = self.get_transform().get_matrix()[0, 0] / renderer.points_to_pixels(1)
+        size = max(1, self._planned * min(zoom, _MOST_ZOOM))
+        if size != self.get_fontsize():  # or an interactive figure would redraw for ever
+            self.set_fontsize(size)
+        super().draw(renderer)
+
+
 def layout_of(boxes: list[Box], arrows: list[Arrow], sideways: bool = False) -> Layout:
     way = -1 if sideways else 1
     return laid_out(
@@ -40,7 +58,7 @@ def layout_of(boxes: list[Box], arrows: list[Arrow], sideways: bool = False) -> 
 
 def draw(boxes: list[Box], arrows: list[Arrow], heading: str, sideways: bool, ax: Any) -> Axes:
     """From box 0 downwards, or to the right. A new figure gets the size that the text needs; on
-    the caller's axes, the text shrinks to fit."""
+    the caller's axes, the text is scaled to fit."""
     way = -1 if sideways else 1
     layout = layout_of(boxes, arrows, sideways)
     centres, sizes = layout.centres[:, ::way], layout.sizes[:, ::way]
@@ -57,30 +75,32 @@ def draw(boxes: list[Box], arrows: list[Arrow], heading: str, sideways: bool, ax
     ax.set(xlim=(low[0], high[0]), ylim=(high[1], low[1]), aspect="equal")
     ax.set_axis_off()
     style.title(ax, heading)
-    text = {"ha": "center", "va": "center", "color": style.INK, **PLAIN}
     for number, (box, centre, size) in enumerate(zip(boxes, centres, sizes, strict=False)):
         if box.action is not None:
-            colours = {"fc": style.tint(box.action), "ec": style.stroke(box.action)["color"]}
+            colours: Look = {"fc": style.tint(box.action), "ec": style.stroke(box.action)["color"]}
             frame = FancyBboxPatch(
-                centre - size / 2, *size, "round,pad=0,rounding_size=4", **colours
+                centre - size / 2, size[0], size[1], "round,pad=0,rounding_size=4", **colours
             )
             ax.add_patch(frame)
         lines = [*box.title, *box.notes]
         for row, line in enumerate(lines):
-            is_title = row < len(box.title)
-            font = {"fontsize": scale * (SMALL if is_title else _NOTE), "gid": f"box-{number}"}
-            place = centre[0], centre[1] + _LINE * (row - (len(lines) - 1) / 2)
-            ax.text(*place, line, weight="bold" if is_title else "normal", **font, **text)
+            points, weight = (SMALL, "bold") if row < len(box.title) else (_NOTE, "normal")
+            place = centre + np.array([0, _LINE * (row - (len(lines) - 1) / 2)])
+            ax.add_artist(_Fitted(place, line, points, weight=weight, gid=f"box-{number}"))
     for arrow, route, path in zip(arrows, layout.routes, _paths(layout), strict=True):
         name = f"arrow-{arrow.source}-{arrow.target}"
-        look = {"color": "#555555", "linewidth": scale * arrow.weight, "mutation_scale": 10 * scale}
+        look: Look = {
+            "color": "#555555",
+            "linewidth": scale * arrow.weight,
+            "mutation_scale": 10 * scale,
+        }
         curve = Path(np.asarray(path.vertices)[:, ::way], path.codes)
         ax.add_patch(FancyArrowPatch(path=curve, arrowstyle="-|>", gid=name, **look))
         if arrow.label:
             turns = layout.centres[route[0], 1] == layout.centres[route[-1], 1]
             place = centres[route[1]] + np.array([0, turns * TURN / 2])[::way]
             ground = {"facecolor": "white", "edgecolor": "none", "pad": scale}
-            ax.text(*place, arrow.label, size=scale * _NOTE, bbox=ground, gid=name, **text)
+            ax.add_artist(_Fitted(place, arrow.label, _NOTE, bbox=ground, gid=name))
     return ax
 
 

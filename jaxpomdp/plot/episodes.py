@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import scipy.sparse
 
@@ -28,6 +29,7 @@ class Rows(NamedTuple):
 
     names: list[str]
     members: scipy.sparse.csr_array  # [R, S] of ones
+    remark: str = ""  # says so if rows were left out and not summed up
 
 
 def policy_in(given: Any) -> Any:
@@ -51,7 +53,7 @@ def recorded(
         run = simulate(seed, model, policy_in(run), steps=steps, trajectories=True, **options)
     if run.trajectories is None:
         raise InputError("this simulation kept no steps; simulate with trajectories=True.")
-    record = Trajectories(*(None if each is None else each[:, :steps] for each in run.trajectories))
+    record = jax.tree.map(lambda column: column[:, :steps], run.trajectories)
     if record.beliefs is not None:
         checks.require_shape("the run", record.beliefs.shape[2:], (model.num_states,), "state")
     for axis, column in zip(model.axes, (record.states, *record[2:4]), strict=True):
@@ -93,9 +95,9 @@ def rows_for(model: Model, chances: Any, most: int, states: Any, variable: str |
     if states is not None and variable is not None:
         raise InputError("give states or variable, not both.")
     if states is not None:
-        chosen = np.ravel(model.states.indices(states))
-        require_count("the number of states", len(chosen))
-        return Rows([named(model.states, at) for at in chosen.tolist()], _identity(size)[chosen])
+        listed = np.ravel(model.states.indices(states)).tolist()
+        require_count("the number of states", len(listed))
+        return Rows([named(model.states, at) for at in listed], _identity(size)[listed])
     factors = model.states.members if isinstance(model.states, Variables) else ()
     if variable is not None:
         factors = variables(model).members
@@ -112,8 +114,10 @@ def rows_for(model: Model, chances: Any, most: int, states: Any, variable: str |
     if len(peaks) > most:
         kept = np.sort(np.argsort(-peaks, kind="stable")[: min(most - 1, np.count_nonzero(peaks))])
     names = [labels[at] if chosen else named(model.states, at) for at in kept.tolist()]
-    if len(chosen) > 1 or not np.delete(peaks, kept).any():
+    if not np.delete(peaks, kept).any():
         return Rows(names, members[kept])
+    if len(chosen) > 1:
+        return Rows(names, members[kept], f"the likeliest {len(kept)} of {len(peaks):,} values")
     rest = scipy.sparse.csr_array(1 - members[kept].sum(axis=0)[None])
     others = f"the other {len(peaks) - len(kept):,}"
     return Rows([*names, others], scipy.sparse.vstack([members[kept], rest], format="csr"))

@@ -1,6 +1,6 @@
 """A policy's graph, or for a large one, which action follows which."""
 
-import textwrap
+import re
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,16 @@ from jaxpomdp.model import Model, require_model
 from jaxpomdp.plot import boxes
 from jaxpomdp.plot.boxes import Arrow, Box
 from jaxpomdp.plot.episodes import policy_in, recorded
-from jaxpomdp.plot.slices import live_states
 from jaxpomdp.plot.words import named, shown, worth
 from jaxpomdp.policy.controller import Controller
+from jaxpomdp.simulation.episodes import Trajectories
 
 MAX_NODES = 200
 _ARROWS_EACH = 4  # for each node that is allowed
 _TANGLED = 16, 1  # the most arrows, and crossings, that the eye follows
 _COMPACTED = 2_000_000  # nodes x states x observations: more take seconds, and seldom get small
 _EPISODES, _STEPS = 500, 60
+_WAITING = 5  # last steps that must change nothing, for an episode to count as over
 _COMMON = 0.15  # of the steps after an action, for an arrow of the summary
 _FOLLOWERS = 3
 _LABEL = 22, 4  # characters and lines
@@ -119,7 +120,7 @@ def _whole(diagram: Diagram, labels: dict[int, str]) -> tuple[list[Box], list[Ar
     leaving: list[Arrows] = [arrows_of(model, diagram.starts, "", named)]
     for node, choices in diagram.nodes.items():
         title, arrows = captions(model, choices, named)
-        notes = _wrapped([shown(line, 200) for line in labels.get(node, "").splitlines()])
+        notes = _wrapped([shown(line, 200) for line in labels.get(node, "").splitlines()], " ")
         nodes.append(Box(title, notes, max(choices, key=lambda action: choices[action].chance)))
         leaving.append(arrows)
     numbers: dict[int | None, int] = {node: 1 + at for at, node in enumerate(diagram.nodes)}
@@ -129,21 +130,26 @@ def _whole(diagram: Diagram, labels: dict[int, str]) -> tuple[list[Box], list[Ar
             if target is None:  # each gets an end of its own, which saves long arrows
                 numbers[None] = len(nodes)
                 nodes.append(Box([], ["end"]))
-            drawn.append(Arrow(source, numbers[target], "\n".join(_wrapped(causes))))
+            drawn.append(Arrow(source, numbers[target], "\n".join(_wrapped(causes, r"(?<=[,:]) "))))
     return nodes, drawn
 
 
-def _wrapped(texts: list[str]) -> list[str]:
+def _wrapped(texts: list[str], breaks: str) -> list[str]:
+    """A few short lines, broken at the spaces that match a pattern."""
     across, down = _LABEL
-    wrap = textwrap.TextWrapper(across, break_long_words=False, break_on_hyphens=False).wrap
-    lines = [shown(line, 3 * across) for text in texts for line in wrap(text)]
+    lines: list[str] = []
+    for text in filter(None, texts):
+        for place, piece in enumerate(re.split(breaks, text)):
+            if place and len(lines[-1]) + len(piece) < across:
+                lines[-1] += f" {piece}"
+            else:
+                lines.append(shown(piece, 3 * across))
     return lines if len(lines) <= down else [*lines[: down - 1], "and more"]
 
 
 def _by_action(model: Model, policy: Any, most: int, seed: int) -> tuple[list[Box], list[Arrow]]:
     record = recorded(model, policy, None, _STEPS, seed, episodes=_EPISODES, beliefs=False)
-    is_live = np.isin(record.states, live_states(model))
-    taken = np.where(is_live | (np.arange(is_live.shape[1]) == 0), record.actions, -1)
+    taken = np.where(_is_over(model, record), -1, record.actions)
     counts = np.bincount(taken[taken >= 0], minlength=model.num_actions)
     ranked = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     kept = ranked if len(ranked) <= most + 1 else ranked[:most]
@@ -174,6 +180,18 @@ def _by_action(model: Model, policy: Any, most: int, seed: int) -> tuple[list[Bo
         Arrow(source, target, _share(shares[source, target]), 0.6 + 1.6 * shares[source, target])
         for source, target in np.argwhere(is_drawn).tolist()
     ]
+
+
+def _is_over(model: Model, record: Trajectories) -> np.ndarray:
+    """[E, T]. Many models end by waiting, unpaid, in a state that is not declared terminal."""
+    states, actions = np.asarray(record.states), np.asarray(record.actions)
+    if model.is_staged or actions.shape[1] < _STEPS:
+        return actions < 0
+    stays = np.array([move.diagonal() == 1 for move in model.exact.moves])[actions, states]
+    is_idle = stays & (record.rewards == 0) & (actions == actions[:, -1:])
+    is_over = np.logical_and.accumulate(is_idle[:, ::-1], axis=1)[:, ::-1]
+    is_over[:, 0] = False
+    return is_over & is_over[:, -_WAITING, None]
 
 
 def _share(share: float) -> str:

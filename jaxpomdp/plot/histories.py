@@ -12,7 +12,7 @@ from jaxpomdp.model import Model
 from jaxpomdp.plot import style
 from jaxpomdp.plot.episodes import Episode, is_array, one_episode, recorded, rows_for
 from jaxpomdp.plot.maps import Map
-from jaxpomdp.plot.words import PLAIN, SMALL, named, width
+from jaxpomdp.plot.words import PLAIN, SMALL, Look, named, width
 
 _STEPS, _STEPS_IN_A_TABLE = 40, 24
 _MOST_ROWS, _MOST_LINES = 18, 9
@@ -54,7 +54,7 @@ def beliefs(
 
 
 def _draw_table(model: Model, told: Episode, states: Any, variable: str | None, ax: Any) -> Axes:
-    names, members = rows_for(model, told.beliefs, _MOST_ROWS, states, variable)
+    names, members, remark = rows_for(model, told.beliefs, _MOST_ROWS, states, variable)
     times, events = np.arange(len(told.beliefs)), []
     if told.actions is not None and told.observations is not None and len(times) <= _NAMED_STEPS:
         events = [
@@ -67,6 +67,7 @@ def _draw_table(model: Model, told: Episode, states: Any, variable: str | None, 
     image = ax.imshow(members @ told.beliefs.T, aspect="auto", **style.shading())
     ax.spines[:].set_visible(True)
     ax.set_yticks(range(len(names)), names, fontsize=SMALL, **PLAIN)
+    ax.set_ylabel(remark, size=SMALL)
     clock: Any = ax
     if events:
         ax.set_xticks(times, events, rotation=90, fontsize=SMALL - 1, **PLAIN)
@@ -98,7 +99,8 @@ def probabilities(
     With `episode`, or for [T, S] beliefs, it is one episode's belief instead. A policy is run for
     `episodes` episodes of 40 steps. The other arguments are as for `beliefs`.
     """
-    is_belief, ended = episode is not None or is_array(run), np.zeros(0)
+    is_belief = episode is not None or is_array(run)
+    ended: Any = np.zeros(0)
     if is_belief:
         chances: Any = one_episode(model, run, episode or 0, steps, _STEPS, seed).beliefs
     else:
@@ -107,7 +109,7 @@ def probabilities(
         shares, ended = np.full((visited >= 0).sum(), 1 / len(visited)), (visited < 0).mean(axis=0)
         cells = np.nonzero(visited >= 0)[1], visited[visited >= 0]
         chances = scipy.sparse.csr_array((shares, cells), (len(ended), model.num_states))
-    names, members = rows_for(model, chances, _MOST_LINES, states, variable)
+    names, members, remark = rows_for(model, chances, _MOST_LINES, states, variable)
     curves = members @ chances.T
     curves = curves if is_belief else curves.toarray()
     if ended.any():
@@ -115,11 +117,12 @@ def probabilities(
     ax, entries = style.axes_for(ax), []
     every = max(1, curves.shape[1] // 8)
     for row, (name, curve) in enumerate(zip(names, curves, strict=True)):
-        marks = {"marker": style.MARKERS[row % len(style.MARKERS)], "markersize": 4.5}
+        marks: Look = {"marker": style.MARKERS[row % len(style.MARKERS)], "markersize": 4.5}
         (line,) = ax.plot(curve, markevery=(row % every, every), **marks, **style.stroke(row))
         entries.append((line, name))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="step", ylabel="belief" if is_belief else "share of the episodes")
     ax.set_ylim(-0.02, 1.02)
+    style.title(ax, remark)
     style.legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), handlelength=3.2)
     return ax

@@ -28,9 +28,9 @@ class Layout(NamedTuple):
 
 
 def laid_out(
-    node_sizes: Sequence[tuple[float, float]],
+    node_sizes: Sequence[tuple[float, ...]],
     arrows: Sequence[tuple[int, int]],
-    label_sizes: Sequence[tuple[float, float]],
+    label_sizes: Sequence[tuple[float, ...]],
 ) -> Layout:
     """Every node must be reachable from node 0."""
     sizes, levels, routes = list(node_sizes), _levels(len(node_sizes), arrows), []

@@ -13,7 +13,7 @@ from jaxpomdp.explain.switching import Profile, profile
 from jaxpomdp.model import Model
 from jaxpomdp.plot import style
 from jaxpomdp.plot.slices import Move, Slice
-from jaxpomdp.plot.words import PLAIN, SMALL, named, shown, width
+from jaxpomdp.plot.words import PLAIN, SMALL, Look, named, shown, width
 
 _ROW = 23  # points for one observation's arrow and its text
 _RIVALS = 3  # actions that are drawn although they are never the best
@@ -63,6 +63,9 @@ def value(
     names = line.names
     ticks = [f"0\n{names[0]}", "0.25", "0.5", "0.75", f"1\n{names[1]}"]
     ax.set_xticks(np.linspace(0, 1, 5), ticks, **PLAIN)
+    ends = ax.get_xticklabels()
+    ends[0].set_horizontalalignment("left")  # or long names would narrow the axes
+    ends[-1].set_horizontalalignment("right")
     ax.set_xlabel(f"P({names[1]})" if line.is_of_states else "share of the way", **PLAIN)
     ax.set_ylabel(line.worth, y=(top + strip) / 2)
     ax.set_xlim(0, 1)
@@ -82,7 +85,7 @@ def _draw_curves(
     low, high = low - 0.06 * span, high + 0.06 * span
     ax.set_ylim(*low + (high - low) * (np.array([0, 1]) - strip) / (top - strip))
     window = TransformedBbox(Bbox([[0, strip], [1, top]]), ax.transAxes)
-    ticks = np.asarray(MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(low, high))
+    ticks = np.asarray(MaxNLocator(8, steps=[1, 2, 5, 10]).tick_values(low, high))
     ax.set_yticks(ticks[(ticks >= low) & (ticks <= high)])
     near = [action for action, values in curves.values.items() if values.max() >= worst]
     near.sort(key=lambda action: (best - curves.values[action]).min())
@@ -131,7 +134,7 @@ def _draw_moves(ax: Axes, origin: float, heading: str, moves: list[Move], strip:
     across, frame = style.extent(ax)[0], ax.get_xaxis_transform()
     row = strip / (len(moves) + 0.8)
     ax.plot([0, 1], [strip] * 2, transform=frame, color=style.FAINT, linewidth=0.8, zorder=2.3)
-    ink = {"transform": frame, "color": style.INK, "zorder": 3, "clip_on": False}
+    ink: Look = {"transform": frame, "color": style.INK, "zorder": 3, "clip_on": False}
 
     def write(words: str, middle: float, height: float, **options: Any) -> None:
         half = min(0.5, (width(words) / 2 + 10) / across)

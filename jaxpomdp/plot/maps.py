@@ -16,14 +16,14 @@ from jaxpomdp.model import Model, require_model
 from jaxpomdp.model.structure import subset
 from jaxpomdp.plot import style
 from jaxpomdp.plot.episodes import Episode
-from jaxpomdp.plot.words import PLAIN, SMALL, named, shown, width
+from jaxpomdp.plot.words import PLAIN, SMALL, Look, named, shown, width
 
 _MOST_PANELS = 8
 _MOST_CELLS = 1 << 24
 _WALL = "#9a9a9a"
 _HALO = [withStroke(linewidth=2.2, foreground="white")]
-_AGENT: dict[str, Any] = {"marker": "o", "color": style.COLOURS[1], "mec": "white"}
-_TARGET: dict[str, Any] = {"marker": "X", "color": style.INK, "mec": "white"}
+_AGENT: Look = {"marker": "o", "color": style.COLOURS[1], "mec": "white"}
+_TARGET: Look = {"marker": "X", "color": style.INK, "mec": "white"}
 
 
 def _cells(what: str, given: Any, count: int) -> np.ndarray:
@@ -89,7 +89,7 @@ class Map:
         if told.states is not None:
             length = 1 + np.flatnonzero(self._moving[told.states, 0] >= 0).max(initial=0)
         count = min(length, _MOST_PANELS if ax is None else max(np.size(ax), 1))
-        across = 4 if columns < 1.5 * rows else 3 if columns < 4 * rows else 2
+        across = 4 if columns < min(1.5 * rows, 16) else 3 if columns < 4 * rows else 2
         count = min(count, 6) if ax is None and across == 3 else count
         side = 7.6 / across
         size = side, side * min(0.9 * rows / columns, 2) + 0.3
@@ -147,5 +147,7 @@ class Map:
         for (name, (row, column)), shift in zip(now.items(), (apart, -apart), strict=False):
             if row >= 0:
                 look = {"markersize": np.clip(0.6 * cell, 6, 11), **movers[name][1]}
+                if cell < 9:  # a ring, which does not hide the belief
+                    look |= {"markersize": 9, "mfc": "none", "mec": look["color"]}
                 ax.plot(column + shift, row + shift, zorder=4, gid=name, **look)
         return taken

@@ -13,7 +13,7 @@ from jaxpomdp.errors import InputError
 from jaxpomdp.experiments import Benchmark
 from jaxpomdp.plot import style, traces
 from jaxpomdp.plot.traces import Panels, Trace
-from jaxpomdp.plot.words import SMALL, shown, worth
+from jaxpomdp.plot.words import SMALL, Look, shown, worth
 
 _LONG_RUN = 30  # times its first row's seconds
 _GAPS_IN_VIEW = 3
@@ -109,7 +109,7 @@ def _draw(ax: Axes, runs: list[Trace], names: list[str], gap: bool, log_time: bo
             [("gap", upper - lower, "o")] if gap else [("lower", lower, "^"), ("upper", upper, "v")]
         )
         for side, values, marker in sides:
-            ends = {"marker": marker, "markevery": [-1], "markersize": 5}
+            ends: Look = {"marker": marker, "markevery": [-1], "markersize": 5}
             ax.step(seconds, values, where="post", gid=side, label=f"_{name}", **stroke, **ends)
         if not gap and len(runs) == len(names):
             ax.fill_between(seconds, lower, upper, step="post", fc=stroke["color"], alpha=0.1)
@@ -124,6 +124,13 @@ def _draw(ax: Axes, runs: list[Trace], names: list[str], gap: bool, log_time: bo
         _focus(ax, values, np.array([line[-1, 1] for line in lines]))
     elif (values > 0).any():
         ax.set_yscale("log")
+        is_near = values <= _reach(np.array([run.rows[-1, 1:] for run in runs]))
+        ax.set_autoscaley_on(True)
+        if len(lines) == len(runs) and not is_near.all() and len(set(values[is_near]) - {0}) > 2:
+            values = values[is_near & (values > 0)]
+            spare = (values.max() / values.min()) ** 0.05
+            ax.set_ylim(values.min() / spare, values.max() * spare)
+        ax.autoscale_view()
         _plain_ticks(ax.yaxis, values)
     ax.set(xlabel="seconds", ylabel="gap" if gap else f"{worth(runs[0].objective)} at the start")
 
@@ -140,9 +147,13 @@ def _plain_ticks(axis: Any, values: np.ndarray) -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
+def _reach(finals: np.ndarray) -> float:
+    """How far from the last bounds the view goes. First ones can be so loose as to flatten all."""
+    return float(max(_GAPS_IN_VIEW * np.ptp(finals), np.abs(finals).max()))
+
+
 def _focus(ax: Axes, values: np.ndarray, finals: np.ndarray) -> None:
-    """First bounds can be so loose that they would flatten the rest."""
-    reach = max(_GAPS_IN_VIEW * np.ptp(finals), np.abs(finals).max())
+    reach = _reach(finals)
     clipped = np.clip(values, finals.min() - reach, finals.max() + reach)
     near = values[values == clipped]
     low, high = (

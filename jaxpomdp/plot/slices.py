@@ -101,7 +101,8 @@ class Slice:
             raise InputError(f"there are too few live states for {len(known) + count} corners.")
         ranked = states[np.argsort(-model.at(0).exact.start[states], kind="stable")][:_CANDIDATES]
         rule = self.ahead.vectors(self.left).action
-        taken, fresh = {int(rule(belief)) for belief in known}, []
+        taken = {int(rule(belief)) for belief in known}
+        fresh: list[int] = []
         for state in ranked.tolist():
             if len(fresh) < count and (action := int(rule(self._certain(state)))) not in taken:
                 taken.add(action)
@@ -169,7 +170,8 @@ class Slice:
             taken = model.actions.index(action)
             model.structure.require_allowed(model.actions, np.array(taken), belief.argmax())
         seen = self._outcomes(belief, taken)
-        places, moves = has_several_places(key for key, *_ in seen), []
+        places = has_several_places(key for key, *_ in seen)
+        moves: list[Move] = []
         for key, chance, posterior in sorted(seen, key=lambda outcome: -outcome[1]):
             if len(moves) < _MOST_MOVES and (found := self.located(posterior)):
                 then = decided(self.ahead, posterior, one_fewer(self.left), chance, self.lookahead)

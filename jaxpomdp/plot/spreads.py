@@ -10,7 +10,7 @@ from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, require_model
 from jaxpomdp.plot import style
 from jaxpomdp.plot.episodes import policy_in
-from jaxpomdp.plot.words import shown
+from jaxpomdp.plot.words import Look, shown
 from jaxpomdp.simulation import Simulation, simulate
 
 _BINS = 41
@@ -52,7 +52,7 @@ def returns(
         stroke, marker = style.stroke(place), style.MARKERS[place % len(style.MARKERS)]
         ax.stairs(shares, edges, fill=True, color=stroke["color"], alpha=0.15)
         ax.stairs(shares, edges, linewidth=1.5, gid="shares", **stroke)
-        ends = {"marker": marker, "markevery": [1], "clip_on": False}
+        ends: Look = {"marker": marker, "markevery": [1], "clip_on": False}
         mean = ax.axvline(result.mean, linewidth=1.2, gid="mean", **ends, **stroke)
         entries.append((mean, f"{shown(name)}: " * (name != "") + _summary(result)))
     worth = "cost" if model.objective == "cost" else "return"

@@ -10,7 +10,7 @@ from matplotlib.colors import LinearSegmentedColormap, PowerNorm, to_rgb
 from matplotlib.transforms import ScaledTranslation
 
 from jaxpomdp.errors import InputError, require_type
-from jaxpomdp.plot.words import PLAIN, SMALL, width
+from jaxpomdp.plot.words import PLAIN, SMALL, Look, width
 
 # Okabe and Ito's colours, without the yellow. Lengths differ, so combinations seldom repeat.
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"
@@ -80,7 +80,8 @@ def extent(ax: Axes) -> np.ndarray:
 
 
 def title(ax: Axes, text: str, **options: Any) -> None:
-    ax.set_title(text, **{"fontsize": SMALL + 1} | PLAIN | options)
+    look: Look = {"fontsize": SMALL + 1, **PLAIN, **options}
+    ax.set_title(text, **look)
 
 
 def legend(owner: Any, entries: Sequence[tuple[Any, str]], **options: Any) -> None:

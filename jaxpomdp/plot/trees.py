@@ -101,7 +101,7 @@ def _box(decision: Decision, parent: Decision | None) -> Box:
     ]
     if parent and isinstance(model.states, Variables) and len(model.states.members) > 1:
         notes = _news(model.states, parent.belief, belief)
-    notes = notes or [counted(np.count_nonzero(belief), "possible state")]
+    notes = notes or [counted(int(np.count_nonzero(belief)), "possible state")]
     value = f"{worth(model.objective)} {decision.value:.4g}"
     return Box([named(model.actions, action)], [value, *notes], action)
 
@@ -115,5 +115,5 @@ def _news(states: Variables, before: np.ndarray, after: np.ndarray) -> list[str]
         if changes[name] > _RARE:
             chances = marginals[name][1]
             value = states.values[name][int(chances.argmax())]
-            news.append(with_chance(setting(name, value), round(chances.max(), 12)))
+            news.append(with_chance(setting(name, value), round(float(chances.max()), 12)))
     return news

@@ -15,7 +15,7 @@ from jaxpomdp.explain.switching import planes
 from jaxpomdp.model import Model
 from jaxpomdp.plot import style
 from jaxpomdp.plot.slices import Move, Slice
-from jaxpomdp.plot.words import PLAIN, SMALL, named, width
+from jaxpomdp.plot.words import PLAIN, SMALL, Look, named, width
 
 CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
 _DIVISIONS = 120  # of each side
@@ -56,8 +56,9 @@ def simplex(
     table = np.array(list(values.values()))  # [actions, P]
 
     texts = [f"{move.seen}, then {move.then}" for move in moves]
-    ax = style.axes_for(ax, (5.4 + max(map(width, [*texts, f"this belief; {heading}:"])) / 72, 4.2))
-    mesh = Triangulation(*(weights @ CORNERS).T, triangles)
+    ax = style.axes_for(ax, (5.6 + max(map(width, [*texts, f"this belief; {heading}:"])) / 72, 4.2))
+    across, up = (weights @ CORNERS).T
+    mesh = Triangulation(across, up, triangles)
     entries = _draw_regions(ax, mesh, face, list(values), table)
     best = model.sign * table.max(axis=0)
     if np.ptp(best) > 1e-9 * np.abs(best).max():
@@ -66,8 +67,9 @@ def simplex(
         _label_contours(ax, levels, origin, moves)
         entries.append((Line2D([], [], color=style.INK, linewidth=0.6), face.worth))
     ax.fill(*CORNERS.T, fill=False, edgecolor=style.INK, linewidth=1)
-    for corner, name, lift in zip(CORNERS, face.names, (-15, -15, 7), strict=True):
-        ax.annotate(name, corner, (0, lift), textcoords="offset points", ha="center", **PLAIN)
+    for corner, name, side in zip(CORNERS, face.names, ("left", "right", "center"), strict=True):
+        shift = 16 * corner[0] - 8, 7 if side == "center" else -15
+        ax.annotate(name, corner, shift, textcoords="offset points", ha=side, **PLAIN)
     entries += _draw_moves(ax, origin, heading, moves, texts) if moves else []
     ax.set(aspect="equal", xlim=(-0.05, 1.05), ylim=(-0.06, 0.92), anchor="W")
     ax.set_axis_off()
@@ -125,15 +127,16 @@ def _label_contours(ax: Axes, contours: Any, origin: np.ndarray, moves: list[Mov
         distances = np.linalg.norm(path.vertices[:, None] - taken, axis=2).min(axis=1)
         if distances.max(initial=0) > _CLEAR:
             place = path.vertices[distances.argmax()]
-            text = {"ha": "center", "va": "center", "fontsize": SMALL - 1, "bbox": ground}
-            ax.text(*place, f"{level + 0:.6g}", **text)
+            text: Look = {"ha": "center", "va": "center", "fontsize": SMALL - 1, "bbox": ground}
+            ax.text(place[0], place[1], f"{level + 0:.6g}", **text)
             taken = np.vstack([taken, *(place + _CLEAR * np.array([[-1, 0], [0, 0], [1, 0]]))])
 
 
 def _draw_moves(
     ax: Axes, origin: np.ndarray, heading: str, moves: list[Move], texts: list[str]
 ) -> list[tuple[Any, str]]:
-    source, ink = origin @ CORNERS, {"color": style.INK, "linestyle": "", "zorder": 4}
+    source = origin @ CORNERS
+    ink: Look = {"color": style.INK, "linestyle": "", "zorder": 4}
     entries = [(ax.plot(*source, marker="*", markersize=10, **ink)[0], f"this belief; {heading}:")]
     for move, text, marker in zip(moves, texts, style.MARKERS, strict=False):
         place, face = move.weights @ CORNERS, style.INK if move.is_inside else "white"
