@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from pictures import blank, legend, lines, words
@@ -140,6 +142,12 @@ def test_returns_have_the_worked_distribution():
     assert "3, in one episode" in words(
         jp.plot.returns(model, runs["repair"], episodes=1, ax=blank())
     )
+
+
+def test_a_wrapper_is_run_and_not_the_policy_that_it_holds(tiger, solved_tiger):
+    timid = SimpleNamespace(policy=solved_tiger.policy, action=lambda belief: 0)
+    ax = jp.plot.returns(tiger, timid, episodes=4, ax=blank())
+    assert lines(ax, "mean")[0][0, 0] == pytest.approx(-20, abs=1e-3)
 
 
 def test_runs_that_cannot_be_drawn_are_refused(tiger):

@@ -73,7 +73,7 @@ def value_of_information(
     model.require_value()
     earned = -np.inf
     if policy is not None:
-        earned = model.sign * verify(model, getattr(policy, "policy", policy))
+        earned = model.sign * verify(model, policy)
 
     def solved(problem: Model) -> Interval:
         found = solve(problem, time_limit=time_limit, gap=gap, max_rounds=max_rounds, seed=seed)

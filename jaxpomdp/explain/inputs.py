@@ -8,6 +8,7 @@ import numpy as np
 from jaxpomdp.errors import InputError, require_type
 from jaxpomdp.model import Model, require_model
 from jaxpomdp.policy.agent import Agent
+from jaxpomdp.policy.given import policy_of
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.policy.vectors import AlphaVectors
 
@@ -18,7 +19,7 @@ def checked_policy(model: Model, given: Any) -> Policy:
     """A policy with vectors, or that of a solution, on the host. It must fit the model."""
     require_model(model)
     model.require_value()
-    policy = getattr(given, "policy", given)
+    policy = policy_of(given)
     require_type("policy", policy, Policy, "a Solution or a policy with vectors")
     if model.horizon is not None and not isinstance(policy, HorizonPolicy):
         raise InputError(

@@ -6,11 +6,14 @@ import jax
 import numpy as np
 import scipy.sparse
 
+from jaxpomdp.almost_sure.verdicts import Verdict
+from jaxpomdp.controllers.optimising import Optimised
 from jaxpomdp.errors import InputError, require_count
 from jaxpomdp.model import Model, checks, require_model
 from jaxpomdp.model.factored.variables import Variables, variables
 from jaxpomdp.model.names import Names
 from jaxpomdp.plot.words import named, setting
+from jaxpomdp.policy.given import policy_of
 from jaxpomdp.simulation import Simulation, simulate
 from jaxpomdp.simulation.episodes import Trajectories
 
@@ -34,12 +37,11 @@ class Rows(NamedTuple):
 
 def policy_in(given: Any) -> Any:
     """The policy of a result that holds one, or else what was given."""
-    for name in "policy", "controller", "strategy":
-        if hasattr(given, name):
-            if getattr(given, name) is None:
-                raise InputError(f"this {type(given).__name__} has no {name} to draw.")
-            return getattr(given, name)
-    return given
+    if isinstance(given, Verdict):
+        if given.strategy is None:
+            raise InputError(f"the verdict is {given.answer!r}, so it has no strategy to draw.")
+        return given.strategy
+    return given.controller if isinstance(given, Optimised) else policy_of(given)
 
 
 def recorded(
