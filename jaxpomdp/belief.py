@@ -15,6 +15,7 @@ from jaxpomdp.errors import ImpossibleObservation, InputError
 from jaxpomdp.model import Model, Tables, checks, named
 from jaxpomdp.model.moving import chances_of, push
 from jaxpomdp.model.segments import looked_up
+from jaxpomdp.sharded import takes_sharded
 
 
 def normalise(joint: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -132,6 +133,7 @@ def impossible(
     )
 
 
+@takes_sharded
 def predict(model: Model, belief: Any, action: Any) -> jax.Array:
     """The distribution of the next state, before anything is observed: [..., S].
 
@@ -142,6 +144,7 @@ def predict(model: Model, belief: Any, action: Any) -> jax.Array:
     )
 
 
+@takes_sharded
 def update(
     model: Model, belief: Any, action: Any, observation: Any, *, observed: Any = None
 ) -> tuple[jax.Array, jax.Array]:
@@ -169,6 +172,7 @@ def update(
     return updated, evidence
 
 
+@takes_sharded
 def observation_probabilities(model: Model, belief: Any, action: Any) -> jax.Array:
     """P(observation | belief, action) for every observation: [..., Z].
 
@@ -178,6 +182,7 @@ def observation_probabilities(model: Model, belief: Any, action: Any) -> jax.Arr
     return _observation_probabilities(model.stated_tables(), *inputs)
 
 
+@takes_sharded
 def successors(model: Model, belief: Any) -> tuple[jax.Array, jax.Array]:
     """Every posterior, [..., A, Z, S], and its probability, [..., A, Z]. Impossible ones are 0.
 
@@ -186,6 +191,7 @@ def successors(model: Model, belief: Any) -> tuple[jax.Array, jax.Array]:
     return all_successors(model.stated_tables(), *_broadcast(model, belief))
 
 
+@takes_sharded
 def belief_reward(model: Model, belief: Any, action: Any) -> jax.Array:
     """The expected immediate reward, or cost in a cost model: [...].
 

@@ -13,9 +13,11 @@ from jaxpomdp.logs import Log, Steps
 from jaxpomdp.model import Model, Tables
 from jaxpomdp.model.moving import chances_of, pull, push
 from jaxpomdp.precision import best_precision, fresh
+from jaxpomdp.sharded import takes_sharded
 from jaxpomdp.timetable import Timetable
 
 
+@takes_sharded
 def filter(
     model: Model,
     actions: Any,
@@ -52,6 +54,7 @@ def filter(
         return _filter(*prepared(model, log), dtype)
 
 
+@takes_sharded
 def smooth(
     model: Model,
     actions: Any,
@@ -191,12 +194,11 @@ def _filter(timetable: Timetable, log: Log, dtype: np.dtype) -> tuple[jax.Array,
 def _smooth(timetable: Timetable, log: Log, dtype: np.dtype) -> tuple[jax.Array, ...]:
     def step(later: jax.Array, logged: tuple) -> tuple[jax.Array, jax.Array]:
         number, now, beliefs = logged
-        return timetable.apply(_step_back, number, later, beliefs, now, log.labels)
+        later, smoothed = timetable.apply(_step_back, number, later, beliefs, now, log.labels)
+        return later, jnp.where(jnp.isneginf(total)[..., None], 0, smoothed).astype(dtype)
 
     history, log_evidence = forward(timetable, log)
     total, ones = log_evidence.sum(axis=-1), jnp.ones((*history.shape[:-2], history.shape[-1]))
     step = jax.checkpoint(step, prevent_cse=False)
     _, smoothed = jax.lax.scan(step, ones, _by_step(log.steps, history), reverse=True)
-    beliefs = jnp.moveaxis(smoothed, 0, -2)
-    beliefs = jnp.where(jnp.isneginf(total)[..., None, None], 0, beliefs)
-    return beliefs.astype(dtype), total.astype(dtype), log_evidence
+    return jnp.moveaxis(smoothed, 0, -2), total.astype(dtype), log_evidence

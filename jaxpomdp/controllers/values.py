@@ -22,6 +22,7 @@ from jaxpomdp.policy.controller import Controller
 from jaxpomdp.policy.given import policy_of
 from jaxpomdp.policy.horizon import HorizonPolicy
 from jaxpomdp.precision import best_precision, fresh
+from jaxpomdp.sharded import takes_sharded
 
 Policy: TypeAlias = Controller | Graph
 
@@ -32,6 +33,7 @@ _FOR_GRAPHS = (
 )
 
 
+@takes_sharded
 def evaluate(
     model: Model, policy: Policy, *, tolerance: float = 0.0, max_iterations: int | None = None
 ) -> float | jax.Array:
@@ -54,6 +56,7 @@ def evaluate(
     return model.sign * _run_graph(kernels.value, model, policy, limits, may_trim=True)
 
 
+@takes_sharded
 def occupancy(
     model: Model,
     policy: Policy,

@@ -51,7 +51,7 @@ class Names:
         return f"{repr(self.labels[:_MOST_SHOWN])[:-1]}, ... {self.count:,} in all)"
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, list) or getattr(index, "ndim", 0):
+        if isinstance(index, list) or getattr(index, "shape", None):
             indices = self.indices(index)
             return indices if self.labels is None else np.array(self.labels, object)[indices]
         return (self.labels or range(self.count))[index]

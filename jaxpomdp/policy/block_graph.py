@@ -15,6 +15,7 @@ from jaxpomdp.model.core import Objective, sign_of
 from jaxpomdp.model.segments import reduced
 from jaxpomdp.policy.graph import PolicyGraph
 from jaxpomdp.policy.vectors import BlockVectors, best_of, require_sensible
+from jaxpomdp.sharded import takes_sharded
 
 _NODES_AT_ONCE = 64
 
@@ -91,10 +92,12 @@ class BlockGraph(PolicyGraph):
         vectors[nodes > inside] = wide[nodes[nodes > inside] - len(narrow)]
         return vectors
 
+    @takes_sharded
     def value(self, belief: Any) -> Array:
         """As for any graph. A belief that spans observed states gets the mean of their values."""
         return sign_of(self.objective) * self._choose(belief)[0]
 
+    @takes_sharded
     def best(self, belief: Any) -> tuple[Array, Array]:
         values, nodes, spans = self._choose(belief)
         if self.sees_block and not is_traced(spans) and spans.any():

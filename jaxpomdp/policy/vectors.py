@@ -16,6 +16,8 @@ from jaxpomdp.errors import InputError
 from jaxpomdp.model import Model, Names, checks
 from jaxpomdp.model.blocks import Layout
 from jaxpomdp.model.core import Objective, sign_of
+from jaxpomdp.model.segments import looked_up
+from jaxpomdp.sharded import takes_sharded
 
 
 class BlockVectors(NamedTuple):
@@ -71,12 +73,14 @@ class AlphaVectors(Summarised):
         """The value at [..., S] beliefs, [...], as a reward or a cost like the model's."""
         return sign_of(self.objective) * self.best(belief)[0]
 
+    @takes_sharded
     def action(self, belief: Any) -> Array:
         """The index of the action to take at [..., S] beliefs: [...]."""
         index = self.best(belief)[1]
         on_host = not (isinstance(self.actions, jax.Array) or isinstance(index, jax.core.Tracer))
         return self.actions[index] if on_host else _looked_up(self.actions, index)
 
+    @takes_sharded
     def best(self, belief: Any) -> tuple[Array, Array]:
         """The largest product with [..., S] beliefs, and the vector that has it: [...] each."""
         beliefs = checks.beliefs(belief, self._states)
@@ -136,4 +140,4 @@ def _best_on_device(
     beliefs: jax.Array, vectors: jax.Array, guides: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     indices = best_vectors(beliefs, guides, len(vectors))
-    return contract("...s,...s->...", beliefs, vectors[indices]), indices
+    return contract("...s,...s->...", beliefs, looked_up(vectors, indices)), indices
