@@ -30,6 +30,7 @@ import jaxpomdp as jp
 SIZES = "small", "usual", "large"
 NOISE = 1.5  # the factor by which two timings of one thing can differ
 LEAST_MEGABYTES = 1.0  # less than this is the allocator's doing
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 SCRIPT = Path(__file__).resolve()
 
 
@@ -54,7 +55,12 @@ def added_megabytes(call: Callable[[], Any]) -> float:
     def peak() -> float:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1e3
 
-    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse what earlier ones freed
+    # Or the call would reuse, unseen, what earlier ones freed. A call makes the settings count.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, 1 << 16)
+    libc.mallopt(M_MMAP_THRESHOLD, 1 << 16)
+    timed(call)
+    libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = peak()
     timed(call)

@@ -85,11 +85,21 @@ def bounds(states: int) -> Job:
 
 
 def solve(states: int) -> Job:
-    model, rounds = _random(states), 4
+    """The first round, with both bounds certified. Later ones do no set amount of work."""
+    model = _random(states)
     return Job(
-        lambda: jp.solve(model, max_rounds=rounds, gap=0),
+        lambda: jp.solve(model, max_rounds=1),
         lambda solution: solution.backups * states,
-        f"solve {_spec(states)} --max-rounds {rounds} --gap 0 -o policy.npz",
+        f"solve {_spec(states)} --max-rounds 1 -o policy.npz",
+    )
+
+
+def solve_at_beliefs(states: int) -> Job:
+    model = _random(states)
+    beliefs = np.random.default_rng(SEED).dirichlet(np.full(states, 0.05), 64)
+    return Job(
+        lambda: jp.solve(model, method="pbvi", beliefs=beliefs, max_rounds=5),
+        lambda solution: solution.backups * states,
     )
 
 
@@ -232,7 +242,7 @@ def decide_deep(cells: int) -> Job:
 
 
 FEATURES = {
-    "load": Feature(functools.partial(load, "pomdp"), (10, 1000, 10_000), "entries"),
+    "load": Feature(functools.partial(load, "pomdp"), (10, 500, 5000), "entries"),
     "load-pomdpx": Feature(functools.partial(load, "pomdpx"), (10, 200, 2000), "entries"),
     "convert": Feature(convert, (10, 500, 5000), "entries"),
     "update": Feature(update, (10, 1000, 10_000), "beliefs x states"),
@@ -249,7 +259,8 @@ FEATURES = {
     "gradient-planner": Feature(planner_gradient, (10, 300, 3000), "entries"),
     "gradient-controller": Feature(controller_gradient, (10, 300, 3000), "entries"),
     "pomcp": Feature(pomcp, (100, 5000, 50_000), "simulations"),
-    "decide-wide": Feature(decide_wide, (10, 1000, 10_000), "supports"),
+    "decide-wide": Feature(decide_wide, (10, 500, 5000), "supports"),
     "decide-deep": Feature(decide_deep, (10, 300, 3000), "supports"),
     "solve": Feature(solve, (10, 300, 3000), "backups x states"),
+    "solve-pbvi": Feature(solve_at_beliefs, (10, 300, 3000), "backups x states"),
 }
