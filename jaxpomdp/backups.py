@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxpomdp.arrays import Array, contract, pick, take
 from jaxpomdp.model import Tables
 from jaxpomdp.model.moving import pull, pull_each, weighted_rows
+from jaxpomdp.model.segments import looked_up
 
 ARGMAX = False
 Count = jax.Array | int
@@ -140,20 +141,27 @@ def select(
 
 def assemble(tables: Tables, vectors: jax.Array, actions: jax.Array, links: jax.Array) -> jax.Array:
     """The value of taking each of [...] actions and then following its [..., Z] links: [..., S]."""
-    linked = take(vectors, links)  # [..., Z, S']
+    linked = looked_up(vectors, links)  # [..., Z, S']
     future = pull(tables, tables.weigh_each(linked, actions).sum(axis=-2), actions)
-    return tables.reward[actions] + tables.discount * future
+    return looked_up(tables.reward, actions) + tables.discount * future
 
 
 def assemble_all(tables: Tables, vectors: jax.Array, links: jax.Array) -> jax.Array:
     """The same for every action: [B, A, Z] links give [B, A, S]."""
-    future = pull_each(tables, weighted_rows(vectors, links, tables.likelihood))
-    return tables.reward + tables.discount * future
+    if on_cpu():
+        linked = weighted_rows(vectors, links, tables.likelihood)
+    else:  # many links name the same vector, and the gradient must not scatter to it
+        linked = (looked_up(vectors, links) * tables.likelihood).sum(axis=-2)
+    return tables.reward + tables.discount * pull_each(tables, linked)
 
 
 def state_backup(tables: Tables, values: jax.Array) -> jax.Array:
     """The same where the next state is seen: [S'] values give [A, S]."""
-    return tables.reward + tables.discount * tables.moves.pull(values)
+    if on_cpu():
+        future = tables.moves.pull(values)
+    else:  # the gradient of this form has no scatter
+        future = pull_each(tables, jnp.broadcast_to(values, (1, *tables.reward.shape)))[0]
+    return tables.reward + tables.discount * future
 
 
 def lawful_actions(allowed: Array | None, beliefs: jax.Array) -> jax.Array | None:

@@ -21,6 +21,13 @@ def _gather(vectors: jax.Array, columns: Array) -> jax.Array:
     return vectors.at[..., columns].get(mode="promise_in_bounds")
 
 
+def _each_once(entries: jax.Array, numbers: Array) -> jax.Array:
+    """Entries by their numbers from 1, or zeros. Said so, the gradient has no sums that collide."""
+    return entries.at[numbers - 1].get(
+        mode="fill", fill_value=0, unique_indices=True, wrap_negative_indices=False
+    )
+
+
 class Bucket(NamedTuple):
     """Rows of similar length, padded to one width with zero weights."""
 
@@ -51,9 +58,11 @@ class PaddedRows(NamedTuple):
 
     def filled(self, weights: Array) -> "PaddedRows":
         """This layout, whose weights are entry numbers from 1, with those entries put in."""
-        xp = weights.__array_namespace__()
-        padded = xp.concatenate([xp.zeros(1, weights.dtype), weights])
-        buckets = tuple(Bucket(columns, padded[entries]) for columns, entries in self.buckets)
+        if isinstance(weights, np.ndarray):
+            read = np.concatenate([np.zeros(1, weights.dtype), weights]).__getitem__
+        else:
+            read = functools.partial(_each_once, weights)
+        buckets = tuple(Bucket(columns, read(entries)) for columns, entries in self.buckets)
         return PaddedRows(buckets, self.position)
 
 
@@ -68,7 +77,9 @@ def _lay_out(matrix: scipy.sparse.csr_array) -> PaddedRows:
         rows, rest = rest[:count], rest[count:]
         used = np.arange(sizes[0]) < lengths[rows, None]  # [R, W]
         entry = np.where(used, matrix.indptr[rows, None] + np.arange(sizes[0]), 0)
-        buckets.append(Bucket(matrix.indices[entry].astype(np.int32), matrix.data[entry] * used))
+        # Padding reads the row's own state, so that a gradient does not pile it on one place.
+        columns = np.where(used, matrix.indices[entry], rows[:, None] % matrix.shape[1])
+        buckets.append(Bucket(columns.astype(np.int32), matrix.data[entry] * used))
     position = np.argsort(order).astype(np.int32)
     return PaddedRows(tuple(buckets), position.reshape(-1, matrix.shape[1]))
 

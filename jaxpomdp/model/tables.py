@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 
 from jaxpomdp.arrays import Array, contract, pick
+from jaxpomdp.model.segments import looked_up
 from jaxpomdp.model.sparse import PaddedRows, SparseTransition
 
 
@@ -63,11 +64,12 @@ class Tables(NamedTuple):
 
     def weigh(self, rows: jax.Array, actions: jax.Array, observations: jax.Array) -> jax.Array:
         """[..., S'] times the likelihood of one observation."""
-        return rows * self.likelihood[actions, observations]
+        _, count, states = self.likelihood.shape
+        return rows * looked_up(self.likelihood.reshape(-1, states), count * actions + observations)
 
     def weigh_each(self, rows: jax.Array, actions: jax.Array) -> jax.Array:
         """[..., Z or 1, S'] times the likelihood of each observation, as [..., Z, S']."""
-        return rows * self.likelihood[actions]
+        return rows * looked_up(self.likelihood, actions)
 
     def weigh_all(self, rows: jax.Array) -> jax.Array:
         """[..., A, S'] times every likelihood, as [..., A, Z, S']."""

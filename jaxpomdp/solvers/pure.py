@@ -24,8 +24,10 @@ from jaxpomdp.backups import (
 from jaxpomdp.errors import InputError, require_count, require_type
 from jaxpomdp.model import Model, Tables, checks
 from jaxpomdp.policy.vectors import AlphaVectors
+from jaxpomdp.sharded import takes_sharded
 
 
+@takes_sharded
 def backup(
     model: Model, policy: AlphaVectors, beliefs: Any, *, temperature: Any = 0.0
 ) -> AlphaVectors:
@@ -44,6 +46,7 @@ def backup(
     return AlphaVectors(*found, objective=model.objective)
 
 
+@takes_sharded
 def pbvi(
     model: Model, beliefs: Any, *, iterations: int = 100, temperature: Any = 0.0
 ) -> AlphaVectors:

@@ -6,8 +6,10 @@ import jax.numpy as jnp
 from jaxpomdp.belief import Sighting, given_observed, posterior_or_prediction
 from jaxpomdp.errors import require_count
 from jaxpomdp.model import Model, Sampler, Tables
+from jaxpomdp.sharded import takes_sharded
 
 
+@takes_sharded
 def sample_beliefs(key: jax.Array | int, model: Model, count: int, *, steps: int = 32) -> jax.Array:
     """[count, S] reachable beliefs: the start, then those of random episodes of `steps` steps.
 
