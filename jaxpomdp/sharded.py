@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxpomdp.devices import fetch
 
+_ON_HOST = np.ndarray, int, float, str  # quicker to rule out than jax.Array is to test for
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -22,7 +24,8 @@ def takes_sharded(function: Callable[_Arguments, _Result]) -> Callable[_Argument
 
     @functools.wraps(function)
     def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        if not _has_several_devices():
+        # Counting devices opens them, which work that stays on the host must not do.
+        if not (_holds_arrays((arguments, options)) and _has_several_devices()):
             return function(*arguments, **options)
         given = _changed((arguments, options), _is_parted, fetch)
         explicit = list(filter(_is_explicit, jax.tree.leaves(given)))
@@ -46,6 +49,13 @@ def takes_sharded(function: Callable[_Arguments, _Result]) -> Callable[_Argument
         return jax.tree.map(placed, result)
 
     return call
+
+
+def _holds_arrays(given: tuple) -> bool:
+    return any(
+        not isinstance(leaf, _ON_HOST) and isinstance(leaf, jax.Array)
+        for leaf in jax.tree.leaves(given)
+    )
 
 
 @functools.cache

@@ -24,6 +24,28 @@ def keep_gloo_on_loopback():
     _jax.make_gloo_tcp_collectives = lambda **options: make(**options, hostname="127.0.0.1")
 
 
+def narrow_rounds():
+    """For the child: the rounds of `solve` get the least width, which a CPU runs quickly."""
+    from jaxpomdp.solvers.resident import plans
+
+    plans._FIRST_SUCCESSORS = 1
+
+
+def note_device_rounds():
+    """For the child: a file appears once the processes have shared a round of `solve`."""
+    from jaxpomdp.solvers.resident.engine import Engine
+
+    narrow_rounds()
+    plain = Engine.round
+
+    def noting(*arguments):
+        outcome = plain(*arguments)
+        Path("round").touch()
+        return outcome
+
+    Engine.round = noting
+
+
 @contextlib.contextmanager
 def started(commands, devices, folder):
     """Python with each list of arguments. Process N's output goes to N.out and N.err."""
@@ -59,10 +81,10 @@ def finished(commands, devices, folder):
     ]
 
 
-def on_two_hosts(*lines):
+def on_two_hosts(*lines, first=""):
     """The commands for `jaxpomdp LINE` in two processes; the second may have its own line."""
     address = free_address()
-    main = "import launching; launching.keep_gloo_on_loopback(); import jaxpomdp.__main__"
+    main = f"import launching\nlaunching.keep_gloo_on_loopback()\n{first}\nimport jaxpomdp.__main__"
     joining = f"--coordinator {address} --processes 2 --process-id"
     return [
         ["-c", main, *f"{line} {joining} {n}".split()] for n, line in enumerate((lines * 2)[:2])

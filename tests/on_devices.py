@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
-from launching import keep_gloo_on_loopback
+from launching import keep_gloo_on_loopback, narrow_rounds
 from models import build, build_observed, distributions, informative, random_observed
 
 import jaxpomdp as jp
@@ -132,12 +132,28 @@ def sweeps():
     assert_alike(np.asarray(total(temperatures, 4)[1]), expected[1])
 
 
+def bounds():
+    narrow_rounds()
+    tiger = jp.load("tiger")
+    solution = jp.solve(tiger, gap=0, max_rounds=2, devices=4)
+    assert solution.devices == 4
+    assert solution.optimistic.device_sawtooth is not None
+    exact = jp.solve(tiger, method="exact")
+    for _, lower, upper in solution.trace:
+        assert lower <= exact.upper
+        assert exact.lower <= upper
+    assert solution.lower <= jp.verify(tiger, solution) <= exact.upper
+    beliefs = np.linspace([0, 1], [1, 0], 51)
+    assert (solution.upper_at(beliefs) >= exact.policy.value(beliefs)).all()
+
+
 if __name__ == "__main__":
     names, *joining = sys.argv[1:]
     if joining:
         keep_gloo_on_loopback()
         address, number = joining[0], int(joining[1])
         options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+        jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(address, 2, number, **options)
         devices.from_each(devices.mesh_of(4), 0)
     warnings.simplefilter("error")

@@ -2,19 +2,20 @@
 
 import json
 import sys
+import time
 
 import jax
 import numpy as np
 import pytest
 from commands import result
-from launching import finished, free_address, on_two_hosts
+from launching import SECONDS, finished, free_address, on_two_hosts, started
 
 import jaxpomdp as jp
 from jaxpomdp.online import episodes
 from jaxpomdp.simulation import runner
 
 CHECKS = ["helpers", "pure_functions", "episodes", "planner", "particles", "sweeps"]
-ON_TWO = [name for name in CHECKS if name != "particles"]
+ON_TWO = [name for name in CHECKS if name != "particles"] + ["bounds"]
 needs_gloo = pytest.mark.skipif(sys.platform != "linux", reason="joins processes by Gloo's TCP")
 
 
@@ -58,6 +59,27 @@ def test_a_file_that_one_host_lacks_stops_both(tmp_path):
         assert (code, out) == (2, "")
         assert "absent.pomdp: no such file" in err
         assert "Traceback" not in err
+
+
+@needs_gloo
+@pytest.mark.parametrize(("lost", "awaited"), [(1, "round"), (0, "c.npz")], ids=["other", "leader"])
+def test_losing_a_process_leaves_the_checkpoint_usable(tmp_path, lost, awaited):
+    line = f"solve maze:5 --time {4 * SECONDS} --gap 0 --checkpoint c.npz --checkpoint-every 0.2"
+    commands = on_two_hosts(line, first="launching.note_device_rounds()")
+    with started(commands, 1, tmp_path) as processes:
+        deadline = time.monotonic() + SECONDS
+        while not ((tmp_path / awaited).exists() and (tmp_path / "c.npz").exists()):
+            errors = [(tmp_path / f"{number}.err").read_text() for number in range(2)]
+            assert all(process.poll() is None for process in processes), errors
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        processes[lost].kill()
+        assert processes[1 - lost].wait(SECONDS) != 0
+    assert (tmp_path / f"{1 - lost}.out").read_text() == ""
+    model, checkpoint = jp.load("maze:5"), tmp_path / "c.npz"
+    kept = jp.verify(model, jp.load_policy(checkpoint, model))
+    resumed = jp.solve(model, resume=checkpoint, max_rounds=1)
+    assert kept - 1e-9 <= resumed.lower <= jp.verify(model, resumed) <= resumed.upper
 
 
 @pytest.mark.parametrize(

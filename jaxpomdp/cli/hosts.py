@@ -53,6 +53,7 @@ def joined(flags: dict[str, Any]) -> Iterator[Hosts]:
 
     from jaxpomdp.devices import failing_together, from_each, is_leader, mesh_of
 
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     try:
         jax.distributed.initialize(**options)
     except (ValueError, RuntimeError) as error:

@@ -105,8 +105,8 @@ def _generative(
         raise InputError("true_model must be generative, like model, with as many actions.")
     if np.size(stop_at):
         raise InputError("stop_at needs a tabular model; let step end the episode.")
-    models = _placed(mesh, (model, true))
-    return functools.partial(GenerativeWorlds, *models, settings.particles, mesh)
+    model, true = _placed(mesh, (model, true))
+    return functools.partial(GenerativeWorlds, model, true, settings.particles, mesh)
 
 
 def _run(
