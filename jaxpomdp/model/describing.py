@@ -37,7 +37,7 @@ def describe(model: Any) -> Summary:
 
 
 def _labels(names: Names) -> str | None:
-    return names.labels and listed(names.labels)
+    return listed(names.labels) if names.labels else None
 
 
 def _start(model: Any, by_name: bool) -> str | None:
