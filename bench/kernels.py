@@ -1,23 +1,33 @@
-"""Time the kernels against their NumPy oracles, and against a matrix product on the same device.
+"""Time the kernels against their NumPy oracles, and against the device's own product and copy.
 
 python bench/kernels.py [MODEL]
 """
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from processes import print_table
 
 import jaxpomdp as jp
 from jaxpomdp import reference
 
 ORACLE_BELIEFS = 128  # an oracle takes one belief at a time, so a sample gives its rate
+COLUMNS = {
+    "kernel": "",
+    "beliefs": ",",
+    "ms": ",.1f",
+    "times the oracle": ",.1f",
+    "error": ".0e",
+    "of a product's rate": ".0%",
+    "of a copy's rate": ".0%",
+}
 
 
 def seconds(function: Callable[[], Any]) -> float:
@@ -31,6 +41,7 @@ def seconds(function: Callable[[], Any]) -> float:
     return statistics.median(times)
 
 
+@functools.cache
 def product_rate() -> float:
     """Multiply-adds a second in a square float32 product at full precision, at its best size."""
     product = jax.jit(lambda matrix: jnp.matmul(matrix, matrix, precision="highest"))
@@ -39,7 +50,17 @@ def product_rate() -> float:
     return max(len(m) ** 3 / seconds(jax.tree_util.Partial(product, m)) for m in matrices)
 
 
-def time_kernels(model: jp.Model, count: int, vectors: int) -> None:
+@functools.cache
+def copy_rate() -> float:
+    """Bytes read and written a second, for an array far larger than any cache."""
+    array = jax.random.normal(
+        jax.random.key(0), (1 << (25 if jax.default_backend() == "cpu" else 28),)
+    )
+    return 2 * array.nbytes / seconds(jax.tree_util.Partial(jax.jit(jnp.negative), array))
+
+
+def time_kernels(model: jp.Model, count: int, vectors: int) -> list[dict[str, Any]]:
+    """Only the multiply-adds and bytes that a kernel cannot do without count towards its rates."""
     dense = reference.Dense(
         model.dense_transition(), model.observation, model.reward, model.discount, model.start
     )
@@ -67,19 +88,32 @@ def time_kernels(model: jp.Model, count: int, vectors: int) -> None:
             lambda found: (found * sample).sum(axis=1),
         ),
     }
-    inputs = jax.device_put((model, beliefs, actions, observations, policy))
+    moves = count * model.num_states**2
+    useful = {
+        "update": moves,
+        "successors": moves * model.num_actions,
+        "backup": count * model.observation.size * vectors,  # every successor against every vector
+    }
+    inputs, rows = jax.device_put((model, beliefs, actions, observations, policy)), []
     for name, (kernel, oracle, compared) in kernels.items():
         compiled = jax.tree_util.Partial(jax.jit(kernel), *inputs)
-        expected = jax.tree_util.Partial(lambda f: [f(i) for i in range(len(sample))], oracle)
-        ours, theirs = seconds(compiled), seconds(expected) * count / len(sample)
-        error = np.abs(compared(np.asarray(compiled()[: len(sample)])) - expected()).max()
-        share = ""
-        if name == "backup":
-            # Only the scores of every successor against every vector count as useful work.
-            rate, peak = count * model.observation.size * vectors / ours, product_rate()
-            share = f"{rate / 1e9:.0f} of {peak / 1e9:.0f}: {rate / peak:.0%}"
-        cells = f"{count:,} | {1e3 * ours:,.1f} | {theirs / ours:.1f} | {error:.0e} | {share}"
-        print(f"| {name} | {cells} |")
+        began = time.perf_counter()
+        expected = [oracle(i) for i in range(len(sample))]
+        theirs, ours = (time.perf_counter() - began) * count / len(sample), seconds(compiled)
+        found = compiled()
+        rows.append(
+            {
+                "kernel": name,
+                "beliefs": count,
+                "ms": 1e3 * ours,
+                "times the oracle": theirs / ours,
+                "error": float(np.abs(compared(np.asarray(found[: len(sample)])) - expected).max()),
+                "of a product's rate": useful[name] / ours / product_rate(),
+                "of a copy's rate": (beliefs.nbytes + found.nbytes) / ours / copy_rate(),
+            }
+        )
+        del found
+    return rows
 
 
 def main() -> None:
@@ -89,14 +123,10 @@ def main() -> None:
     parser.add_argument("--vectors", type=int, default=1024)
     arguments = parser.parse_args()
     model = jp.load(arguments.model, discounted=True)
-    device = jax.devices()[0].device_kind
-    print(f"{model}\n{arguments.vectors} vectors, {device}, jaxlib {version('jaxlib')}\n")
-    print(
-        "| kernel | beliefs | ms | times the oracle | error | G multiply-adds/s, of a product's |"
-    )
-    print("|---|---|---|---|---|---|")
-    for count in arguments.beliefs:
-        time_kernels(model, count, arguments.vectors)
+    print(f"{model}\n{arguments.vectors} vectors, on {jax.devices()[0].device_kind}")
+    print(f"product: {product_rate():.3g} multiply-adds/s; copy: {copy_rate():.3g} bytes/s\n")
+    rows = [row for n in arguments.beliefs for row in time_kernels(model, n, arguments.vectors)]
+    print_table(COLUMNS, rows)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ python bench/race.py PATH/TO/pomdpsol [MODEL ...]
 """
 
 import argparse
+import json
 import math
 import os
 import re
@@ -114,6 +115,7 @@ def race(program: Path, model: Path, seconds: float, policy: Path) -> dict[str, 
         "GB": memory * RSS_UNIT / 1e9,
         "verified": run_jaxpomdp("verify", model, policy)[0]["guaranteed"],
         "simulated": f"{simulated['mean']:.5g} ± {simulated['stderr']:.2g}",
+        "traces": {"jaxpomdp": ours, "SARSOP": theirs},
     }
 
 
@@ -132,6 +134,7 @@ def main() -> None:
         "models", type=Path, nargs="*", help="default: the thirteen, from $JAXPOMDP_CORPUS/models"
     )
     parser.add_argument("--seconds", type=float, default=60, help="SARSOP's solving time")
+    parser.add_argument("-o", "--output", type=Path, help="both traces, for jaxpomdp plot")
     arguments = parser.parse_args()
     models = arguments.models or [corpus() / name for name in FLAT + LARGE]
     for path in arguments.pomdpsol, *models:
@@ -142,7 +145,11 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             policy = Path(scratch) / "policy.npz"
             results.append(race(arguments.pomdpsol.resolve(), model, arguments.seconds, policy))
-        print(results[-1], file=sys.stderr)
+        print({name: results[-1][name] for name in COLUMNS}, file=sys.stderr)
+        if arguments.output:
+            arguments.output.write_text(
+                json.dumps([{key: each[key] for key in ("model", "traces")} for each in results])
+            )
     print_table(COLUMNS, results)
     print_means("all", results)
     for group, names in ("flat", FLAT), ("large", LARGE):

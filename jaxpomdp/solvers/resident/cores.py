@@ -1,6 +1,5 @@
 """Cutting a round's graph down to the closed core that the next round builds on."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,10 +8,14 @@ import jax.numpy as jnp
 from jaxpomdp.arrays import Array, take
 from jaxpomdp.backups import TRACE_OF_DOUBT
 from jaxpomdp.implicit import fixed_point
+from jaxpomdp.model.segments import summed
 from jaxpomdp.solvers.resident.inputs import Advice, Beliefs, Problem
 from jaxpomdp.solvers.resident.lower import EMPTY, Graph, Offer
 from jaxpomdp.solvers.resident.plans import Plan
 
+_DEMAND_KEPT = 0.5  # from one round to the next
+_START_SHARE = 0.05  # of the demand
+_FLOW_STEPS = 12
 _PASSES = 8  # of the evaluation, between two steps of its acceleration
 _MOST_STEPS = 16
 
@@ -33,21 +36,18 @@ def next_core(
     layers: Beliefs,  # [L, n]
     chances: jax.Array,  # [L x N, R]
 ) -> tuple[Graph, Demand, jax.Array]:
-    """The nodes that matter most, closed and evaluated; their demand; and where in `graph` they
-    were."""
-    offer, size = Offer.whole(problem, advice, graph), plan.nodes
+    """The nodes that matter most, closed and evaluated; their demand; their places in `graph`."""
+    offer, count = Offer.whole(problem, advice, graph), len(graph.blocks)
+    earlier = plan.own(_DEMAND_KEPT * demand.beliefs)
     askers = Beliefs(
-        jnp.concatenate([plan.own(graph.blocks[:size]), layers.blocks]),
-        jnp.concatenate(
-            [plan.own(advice.knobs[2] * demand.beliefs), layers.weights], dtype=jnp.float32
-        ),
+        jnp.concatenate([plan.own(graph.blocks[: plan.nodes]), layers.blocks]),
+        jnp.concatenate([earlier, layers.weights], dtype=jnp.float32),
     )
     winners = jax.lax.map(lambda tile: offer.best(plan, tile), askers)
-    count, weights = len(graph.blocks), askers.weights.sum(axis=-1, dtype=float)
-    openers = offer.best(plan, problem.opening)
-    wanted = plan.summed(_summing(winners.ravel(), count)(weights.ravel()))
-    wanted += _summing(openers, count)(advice.knobs[3] * wanted.sum() * problem.opening_weights)
-    chances = jnp.concatenate([demand.chances, chances])
+    wanted = plan.summed(summed(askers.weights.sum(axis=-1).ravel(), winners.ravel(), count))
+    at_start = (_START_SHARE * wanted.sum() * problem.opening_weights).astype(jnp.float32)
+    wanted += summed(at_start, offer.best(plan, problem.opening), count)
+    chances = jnp.concatenate([demand.chances, chances], dtype=jnp.float32)
     kept = plan.agreed(_foremost(plan, problem, advice, graph, wanted, chances))
 
     def add(total: jax.Array, tile: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
@@ -61,13 +61,6 @@ def next_core(
     return _evaluated(problem, advice, core), Demand(beliefs, chances), kept
 
 
-def _summing(groups: jax.Array, count: int) -> Callable[[jax.Array], jax.Array]:
-    """From [M] numbers to the [count] sums of their groups, with no scatter."""
-    order = groups.argsort()
-    ends = jnp.searchsorted(take(groups, order), jnp.arange(count + 1), method="scan_unrolled")
-    return lambda values: jnp.diff(take(jnp.pad(take(values, order).cumsum(), (1, 0)), ends))
-
-
 def _foremost(
     plan: Plan,
     problem: Problem,
@@ -77,13 +70,12 @@ def _foremost(
     chances: jax.Array,
 ) -> jax.Array:
     """[K] the nodes with most demand, once that has flowed along the links. Each block has one."""
-    arriving = _summing(graph.links.ravel(), len(wanted))
-    flow = jax.lax.fori_loop(
-        0,
-        plan.steps,
-        lambda _, flow: wanted + advice.knobs[0] * arriving((flow[:, None] * chances).ravel()),
-        wanted,
-    )
+
+    def passed_on(_: jax.Array, flow: jax.Array) -> jax.Array:
+        leaving = (advice.knobs[0].astype(jnp.float32) * flow[:, None] * chances).ravel()
+        return wanted + summed(leaving, graph.links.ravel(), len(wanted))
+
+    flow = jax.lax.fori_loop(0, _FLOW_STEPS, passed_on, wanted)
     flow = jnp.where(graph.blocks == EMPTY, -jnp.inf, flow)
     homes = jnp.arange(len(problem.ceiling))[:, None]
     leaders = jnp.where(graph.blocks == homes, flow, -jnp.inf).argmax(axis=1)
@@ -109,9 +101,7 @@ def _relinked(
     core = Graph(*(take(column, kept) for column in graph))
     places = jnp.full(len(graph.blocks), EMPTY, jnp.int32)
     places = places.at[kept].set(jnp.arange(plan.nodes, dtype=jnp.int32), unique_indices=True)
-    is_old = (core.links < plan.nodes) & (kept >= plan.nodes)[:, None]
-    is_open = (is_old & (advice.knobs[1] == 1)) | (advice.knobs[1] == 2)
-    core = core._replace(links=jnp.where(is_open, EMPTY, take(places, core.links)))
+    core = core._replace(links=take(places, core.links))
     offer = Offer.whole(problem, advice, core)
 
     def relink(nodes: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -136,7 +126,7 @@ def _evaluated(problem: Problem, advice: Advice, core: Graph) -> Graph:
     vectors = fixed_point(
         lambda vectors: jax.lax.fori_loop(0, _PASSES, lambda _, last: back_up(last), vectors),
         core.vectors,
-        tolerance=advice.knobs[4] * advice.tolerance * (1 - tables.discount),
+        tolerance=advice.tolerance * (1 - tables.discount),
         max_iterations=advice.knobs[5].astype(jnp.int32),
     ).value
     excess = (vectors - back_up(vectors)).max(where=counts, initial=-jnp.inf)

@@ -22,7 +22,7 @@ from jaxpomdp.solvers.upper import backup_rounding
 
 _LOWEST_LEVEL = -3
 _ROUNDS_A_LEVEL = 40
-KNOBS = np.array([0.9, 0, 0.5, 0.05, 1.0, 16, 0.5])
+KNOBS = np.array([0.6, 0, 0.5, 0.05, 1.0, 16, 0.5])
 
 
 class Task(NamedTuple):

@@ -23,6 +23,7 @@ from jaxpomdp.solvers.resident.lower import Graph
 from jaxpomdp.solvers.stopping import Stopping
 
 _PAUSE = 0.01  # seconds between looks at a compilation
+_BRIEF = 1.0  # seconds. Tracing a larger round would slow a solve that ends sooner.
 _ROUNDS_WORTH_GROWING = 100  # that there must still be time for, at the present size
 
 
@@ -143,7 +144,8 @@ class Partner:
         left = self._stopping.seconds_left - self.reserve
         self._end_if(not engine.has_room or left < 1.2 * self._round_seconds)
         has_time = self._takes_turns or left > _ROUNDS_WORTH_GROWING * self._round_seconds
-        grows = has_time and engine.may_grow(1 / 4) and self._is_ready(engine, 1)
+        is_long = self._takes_turns or self._stopping.seconds > _BRIEF
+        grows = has_time and is_long and engine.may_grow(1 / 4) and self._is_ready(engine, 1)
         is_ready = not self._ending.is_set() and self._is_ready(engine, 0)
         if self._takes_turns and engine.may_grow():
             is_ready = grows
