@@ -33,9 +33,9 @@ def pick(rows: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.take_along_axis(rows, index[..., None, None], axis=-2, mode="clip")[..., 0, :]
 
 
-def take(rows: jax.Array, indices: jax.Array) -> jax.Array:
+def take(rows: Array, indices: Array) -> jax.Array:
     """`rows[indices]`, for indices that are known to be in range."""
-    return rows.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(rows).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def batches(count: int, floats_each: int, floats: int = 1 << 18) -> Iterator[slice]:

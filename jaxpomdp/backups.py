@@ -63,7 +63,7 @@ def _fold_pages(
 
 
 def best_in_pages(
-    score: Callable[[jax.Array], jax.Array], first: Count, end: Count, size: int, rows: jax.Array
+    score: Callable[[jax.Array], jax.Array], first: Count, end: Count, size: int, rows: Array
 ) -> tuple[jax.Array, jax.Array]:
     """The largest score of each of [N, S] rows, and the first index that has it: [N] and [N]."""
 

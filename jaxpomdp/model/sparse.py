@@ -58,6 +58,7 @@ class PaddedRows(NamedTuple):
 
     def filled(self, weights: Array) -> "PaddedRows":
         """This layout, whose weights are entry numbers from 1, with those entries put in."""
+        read: Any
         if isinstance(weights, np.ndarray):
             read = np.concatenate([np.zeros(1, weights.dtype), weights]).__getitem__
         else:

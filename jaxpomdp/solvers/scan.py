@@ -85,7 +85,7 @@ def aligned_zeros(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
 
 def _host_device() -> Any:
     """The CPU if JAX has it, even beside an accelerator, since the host waits on every call."""
-    platforms = jax.config.jax_platforms
+    platforms = jax.config.values["jax_platforms"]
     return jax.local_devices(backend="cpu" if not platforms or "cpu" in platforms else None)[0]
 
 

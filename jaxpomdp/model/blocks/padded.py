@@ -16,7 +16,7 @@ _MOST_ENTRIES = 1 << 28  # of the padded matrices, in either direction
 _DENSE_FROM = 1 / 16  # the share of a block that the longest row must fill
 
 
-def _along(rows: jax.Array, indices: Array, axis: int) -> jax.Array:
+def _along(rows: Array, indices: Array, axis: int) -> jax.Array:
     return jnp.take_along_axis(rows, indices, axis=axis, mode="promise_in_bounds")
 
 
@@ -44,12 +44,12 @@ class Matrices(NamedTuple):
         shape, at = (count, depth, width), (kinds[order] + 1, terms, writes[order])
         weights, places = (
             np.zeros(shape),
-            np.tile(np.arange(width, dtype=np.int32), (*shape[:2], 1)),
+            np.tile(np.arange(width, dtype=np.int32), (int(count), depth, 1)),
         )
         weights[0, 0], weights[at], places[at] = 1, chances[order], reads[order]
         return cls(weights, places)
 
-    def multiply(self, rows: jax.Array, kinds: jax.Array) -> jax.Array:
+    def multiply(self, rows: Array, kinds: jax.Array) -> jax.Array:
         """[N, 1 or M, W] rows, each through its own of [N, M] matrices: [N, M, W]."""
         if self.places is None:  # there is one block, so one row for all its edges
             return _along(contract("ns,cst->nct", rows[:, 0], self.weights), kinds[..., None], 1)
@@ -105,14 +105,14 @@ class PaddedBlocks(NamedTuple):
             discount=np.array(blocks.exact.discount),
         )
 
-    def _of(self, table: Array, blocks: jax.Array, actions: jax.Array) -> jax.Array:
+    def _of(self, table: Array, blocks: Array, actions: Array) -> jax.Array:
         return take(table.reshape(-1, table.shape[-1]), blocks * table.shape[1] + actions)
 
     def successors(
         self,
-        blocks: jax.Array,  # [N]
-        beliefs: jax.Array,  # [N, W]
-        actions: jax.Array | None = None,  # [N, M], or else all
+        blocks: Array,  # [N]
+        beliefs: Array,  # [N, W]
+        actions: Array | None = None,  # [N, M], or else all
         doubt: float = 0.0,  # added to every predicted place
     ) -> tuple[jax.Array, jax.Array]:
         """The [N, M, R] block that each branch leads to, and [N, M, R, W] P(signal, place)."""
@@ -127,9 +127,7 @@ class PaddedBlocks(NamedTuple):
             predicted = _along(predicted, edges[..., None], 2)
         return targets, (predicted + doubt) * take(self.likelihood, rows)
 
-    def back_up(
-        self, vectors: jax.Array, blocks: jax.Array, actions: jax.Array, links: jax.Array
-    ) -> jax.Array:
+    def back_up(self, vectors: Array, blocks: Array, actions: Array, links: Array) -> jax.Array:
         """The value of [N] actions, each followed by its [N, R] links to [K, W] vectors: [N, W]."""
         kinds, edges, rows, reward = (
             self._of(table, blocks, actions)
@@ -142,13 +140,13 @@ class PaddedBlocks(NamedTuple):
         future = self.backward.multiply(weighed.sum(axis=2), kinds).sum(axis=1)
         return reward + self.discount * future
 
-    def products(self, table: Array, blocks: jax.Array, rows: jax.Array) -> jax.Array:
+    def products(self, table: Array, blocks: Array, rows: Array) -> jax.Array:
         """Of [..., W] rows with their [...] blocks' part of an [X, C, W] table: [..., C]."""
         if len(table) == 1:
             return contract("...w,cw->...c", rows, table[0])
         return (take(table, blocks) * rows[..., None, :]).sum(axis=-1)
 
-    def q_values(self, blocks: jax.Array, beliefs: jax.Array, future: jax.Array) -> jax.Array:
+    def q_values(self, blocks: Array, beliefs: Array, future: jax.Array) -> jax.Array:
         """[N, A] from the [N, A, R] values of the successors; -inf where not allowed."""
         values = self.products(self.reward, blocks, beliefs) + self.discount * future.sum(axis=-1)
         return jnp.where(take(self.allowed, blocks), values, -jnp.inf)

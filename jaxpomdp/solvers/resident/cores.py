@@ -50,7 +50,7 @@ def next_core(
     chances = jnp.concatenate([demand.chances, chances], dtype=jnp.float32)
     kept = plan.agreed(_foremost(plan, problem, advice, graph, wanted, chances))
 
-    def add(total: jax.Array, tile: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+    def add(total: jax.Array, tile: tuple) -> tuple[jax.Array, None]:
         is_winner = (kept[:, None] == tile[0]).astype(jnp.float32)
         return total + jnp.matmul(is_winner, tile[1], precision=plan.precision), None
 
@@ -107,7 +107,9 @@ def _relinked(
     def relink(nodes: jax.Array) -> tuple[jax.Array, jax.Array]:
         blocks, actions, links = (take(column, nodes) for column in core[1:])
         at = Beliefs(jnp.maximum(blocks, 0), take(beliefs, nodes).astype(float)).cleaned()
-        after = Beliefs(*problem.tables.successors(*at, actions[:, None], TRACE_OF_DOUBT))
+        after = Beliefs(
+            *problem.tables.successors(at.blocks, at.weights, actions[:, None], TRACE_OF_DOUBT)
+        )
         links = jnp.where(links == EMPTY, offer.best(plan, after)[:, 0], links)
         return links, after.weights.sum(axis=-1)[:, 0]
 

@@ -160,4 +160,5 @@ class Engine:
         shape = plan.steps, plan.trials
         begun = begin(opening, uppers, floors, plan.steps * plan.trials, rng, news.target, claim)
         uniforms = rng.random((*shape, 1 + blocks.num_actions), np.float32)
-        return advice, (episodes, TrialDraws(*(each.reshape(shape) for each in begun), uniforms))
+        trials = TrialDraws._make([*(each.reshape(shape) for each in begun), uniforms])
+        return advice, (episodes, trials)

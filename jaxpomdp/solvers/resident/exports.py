@@ -37,7 +37,9 @@ def first_kept(blocks: Blocks, nodes: Nodes, branches: int) -> Kept:
     by_signal, by_branch = _cells(blocks, nodes.blocks, nodes.actions)
     links = np.zeros((count, branches), np.int32)
     links[by_branch] = nodes.links[by_signal]
-    graph = Graph(nodes.vectors, np.int32(nodes.blocks), np.int32(nodes.actions), links)
+    graph = Graph(
+        nodes.vectors, *(each.astype(np.int32) for each in (nodes.blocks, nodes.actions, links))
+    )
     beliefs = np.float32(1e-6 / width) * (blocks.layout.states >= 0)[nodes.blocks]
     none = np.zeros(0, np.int32)
     points = Points(np.zeros((0, width)), none, np.zeros(0), none)

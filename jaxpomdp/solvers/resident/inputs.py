@@ -1,6 +1,6 @@
 """What a round is given: the problem, which stays on the device, and its random choices."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ class Beliefs(NamedTuple):
     blocks: Array  # [...]
     weights: Array  # [..., W]
 
-    def at(self, indices: jax.Array) -> "Beliefs":
+    def at(self, indices: Array) -> "Beliefs":
         return Beliefs(take(self.blocks, indices), take(self.weights, indices))
 
     def cleaned(self) -> "Beliefs":
@@ -62,12 +62,12 @@ class TrialDraws(NamedTuple):
     uniforms: Array  # [L, n, 1 + A]
 
 
-def either(is_first: jax.Array, first: tuple, second: tuple) -> tuple:
+def either(is_first: Array, first: Any, second: Any) -> Any:
     """Row by row, from two trees of [N, ...] arrays."""
     return jax.tree.map(lambda a, b: jnp.where(is_first, a.T, b.T).T, first, second)
 
 
-def drawn(weights: jax.Array, uniforms: jax.Array) -> jax.Array:
+def drawn(weights: Array, uniforms: Array) -> jax.Array:
     """A column for each row of [N, C] weights."""
     totals = weights.cumsum(axis=1)
     return ((totals > uniforms[:, None] * totals[:, -1:]) & (weights > 0)).argmax(axis=1)

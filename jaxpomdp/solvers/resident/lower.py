@@ -1,6 +1,6 @@
 """Backups on the device. A round builds layers of nodes on top of a closed graph."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -88,7 +88,7 @@ def backed_up(
     graph = grown(core, size + plan.steps * lanes)
     offer = Offer.of(problem, advice, graph, jnp.arange(size + lanes, dtype=jnp.int32))
 
-    def step(carry: tuple[Graph, Offer], layer: tuple[jax.Array, Beliefs]) -> tuple:
+    def step(carry: tuple[Graph, Offer], layer: tuple[jax.Array, Beliefs]) -> tuple[Any, Any]:
         (graph, offer), (first, beliefs) = carry, layer
         ahead = Lookahead.at(plan, problem, graph, offer, beliefs)
         actions, holders = ahead.actions, offer.best(plan, beliefs)
@@ -107,7 +107,7 @@ def backed_up(
     return graph, plan.whole(chances)
 
 
-def grown(slots: tuple, size: int) -> tuple:
+def grown(slots: Any, size: int) -> Any:
     """A graph, or any such tuple of columns with `blocks`, with empty slots up to `size`."""
 
     def pad(name: str, rows: Array) -> jax.Array:
@@ -117,7 +117,7 @@ def grown(slots: tuple, size: int) -> tuple:
     return type(slots)(*map(pad, slots._fields, slots))
 
 
-def _written(columns: tuple, rows: tuple, first: jax.Array | int) -> tuple:
+def _written(columns: Any, rows: Any, first: jax.Array | int) -> Any:
     return jax.tree.map(
         lambda old, new: jax.lax.dynamic_update_slice_in_dim(
             old, new, first, 0, allow_negative_indices=False

@@ -123,14 +123,13 @@ class Partner:
     def _agree(self, *conditions: bool) -> list[bool]:
         """Which hold in every process. The rounds end as soon as one of them is to end."""
         try:
-            goes_on, *agreed = from_each(self.mesh, [not self._ending.is_set(), *conditions]).all(
-                axis=0
-            )
+            each = from_each(self.mesh, [not self._ending.is_set(), *conditions])
+            goes_on, *agreed = each.min(axis=0).tolist()
         except BaseException:
             self._has_ended = True
             raise
         self._has_ended = not goes_on
-        return [goes_on and each for each in agreed]
+        return [goes_on and holds for holds in agreed]
 
     def _turn(self) -> bool:
         """Whether it ran a round."""

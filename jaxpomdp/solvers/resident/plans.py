@@ -69,7 +69,7 @@ class Plan(NamedTuple):
         """The first device's, since two devices may round differently."""
         return self.gathered(array[None])[0]
 
-    def own(self, rows: jax.Array) -> jax.Array:
+    def own(self, rows: Any) -> jax.Array:
         """This device's share of [K, ...] rows, a step's worth at a time: [K / N, n, ...]."""
         tiles = rows.reshape(-1, self.devices, self.lanes // self.devices, *rows.shape[1:])
         return tiles[:, 0 if self.devices == 1 else jax.lax.axis_index(AXIS)]

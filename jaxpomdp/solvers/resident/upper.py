@@ -72,7 +72,7 @@ def bounds_at(problem: Problem, points: Points, keys: Keys, beliefs: Beliefs) ->
     return Bounds(*(each.reshape(beliefs.blocks.shape) for each in found))
 
 
-def _shortlist(points: Points, keys: Keys, blocks: jax.Array, rows: jax.Array) -> jax.Array:
+def _shortlist(points: Points, keys: Keys, blocks: Array, rows: Array) -> jax.Array:
     """For [Q, W] rows, the point that promises to save most in each of M pages: [Q, M]."""
     heights = (rows / (rows.max(axis=1, keepdims=True) + 1e-300)).astype(jnp.float32)
     inverses = (_MIDDLE * jnp.maximum(heights, NEGLIGIBLE / 10)) ** -_POWER

@@ -62,7 +62,7 @@ def episodes_walked(
             each[:, 0] for each in tables.successors(beliefs.blocks, hidden, actions)
         )
         branches = drawn(outcomes.sum(axis=-1), uniforms[:, 1])
-        joint = pick(tables.successors(*beliefs, actions)[1][:, 0], branches)
+        joint = pick(tables.successors(beliefs.blocks, beliefs.weights, actions)[1][:, 0], branches)
         is_open = caps.max(axis=1) - worth(core, nodes, beliefs) > advice.tolerance
         after = Beliefs(_entry(targets, branches), joint).cleaned()
         places = drawn(pick(outcomes, branches), uniforms[:, 2])
@@ -88,7 +88,7 @@ def trials_walked(
         return opening.at(draws.roots), draws.aims, draws.enough, draws.daring
 
     def step(carry: tuple, draws: TrialDraws) -> tuple:
-        beliefs, aims, enough, daring = either(*carry, begun(draws))
+        beliefs, aims, enough, daring = either(carry[0], carry[1], begun(draws))
         q_values, after, bounds = look_ahead(problem, points, keys, beliefs)
         spread = daring * (q_values.max(axis=1) - aims)
         actions = nearly_best(q_values, spread, draws.uniforms[:, 1:])
