@@ -200,7 +200,12 @@ def _in_tiles(function: Callable, most: int, *inputs: Any) -> Any:
 
     def split(rows: jax.Array) -> jax.Array:
         padding = [(0, tiles * size - count)] + [(0, 0)] * (rows.ndim - 1)
-        return jnp.pad(rows, padding, mode="edge").reshape(tiles, size, *rows.shape[1:])
+        # Rows are dealt out in turn, so where they are sharded, each tile is sharded too.
+        dealt = jnp.pad(rows, padding, mode="edge").reshape(size, tiles, *rows.shape[1:])
+        return dealt.swapaxes(0, 1)
+
+    def join(rows: jax.Array) -> jax.Array:
+        return rows.swapaxes(0, 1).reshape(-1, *rows.shape[2:])[:count]
 
     # Rematerialised, or a gradient would keep every tile's [B, Z, S] intermediates. The choices
     # are small and take most of the time, so they are kept.
@@ -209,7 +214,7 @@ def _in_tiles(function: Callable, most: int, *inputs: Any) -> Any:
     if tiles == 1:
         return function(*inputs)
     outputs = jax.lax.map(lambda tile: function(*tile), jax.tree.map(split, inputs))
-    return jax.tree.map(lambda rows: rows.reshape(-1, *rows.shape[2:])[:count], outputs)
+    return jax.tree.map(join, outputs)
 
 
 def pessimistic_vectors(tables: Tables, points: Points) -> jax.Array:
