@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxpomdp.arrays import Array, contract, pick, take
+from jaxpomdp.devices import free_bytes
 from jaxpomdp.model import Tables
-from jaxpomdp.model.moving import pull, pull_each, weighted_rows
+from jaxpomdp.model.moving import pull, pull_each
 from jaxpomdp.model.segments import looked_up
+from jaxpomdp.model.sparse import weighted_rows
 
 ARGMAX = False
 Count = jax.Array | int
@@ -40,8 +42,11 @@ def tile_bytes(shape: tuple[int, ...]) -> int:
 
 
 def largest_tile(shape: tuple[int, ...]) -> int:
-    """Beliefs backed up at once, within 8 MiB of a CPU's cache or 1 GiB of an accelerator."""
-    return max(1, (8 << 20 if on_cpu() else 1 << 30) // tile_bytes(shape))
+    """Beliefs backed up at once: what fits a CPU's cache, or an accelerator's free memory."""
+    room = 8 << 20 if on_cpu() else 1 << 30
+    if jax.process_count() == 1 and (free := free_bytes(None)):  # processes must trace alike
+        room = min(free // 8, 2 << 30)
+    return max(1, room // tile_bytes(shape))
 
 
 def _fold_pages(

@@ -58,7 +58,8 @@ def device_count(mesh: Mesh | None) -> int:
 
 def own_devices(mesh: Mesh | None) -> list[Any]:
     """Those of the devices that this process holds."""
-    return list(jax.device_put(np.int8(0)).devices() if mesh is None else mesh.local_devices)
+    with jax.core.eval_context():  # also under a trace
+        return list(jax.device_put(np.int8(0)).devices() if mesh is None else mesh.local_devices)
 
 
 def own_mesh(mesh: Mesh | None) -> Mesh | None:

@@ -75,7 +75,10 @@ OTHERS = {
 # Sums outside any loop, whose terms do not grow in number with the batch.
 WRITTEN_OUT = {"controllers/world:Entries.written_out"}  # one term, but for padding
 FEW_TERMS = {
-    "successors": {"model/sparse:_gather"},  # one for each move out of a state
+    "successors": {
+        "model/sparse:weighted_rows",
+        "model/sparse:PaddedRows.multiply",
+    },  # one for each move out of a state
     "evaluate": WRITTEN_OUT,
     "occupancy": WRITTEN_OUT,
     "optimise": WRITTEN_OUT,

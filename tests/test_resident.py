@@ -24,6 +24,7 @@ from jaxpomdp.solvers import anytime, run
 from jaxpomdp.solvers.floor import Floor
 from jaxpomdp.solvers.resident import engine, exports, plans, programs, rounds
 
+NARROW = {name: each._replace(successors=1) for name, each in plans._MACHINES.items()}
 PROBLEMS = {
     "dense costs": lambda seed: Problem.plain(informative(seed, (3, 10, 3), 0.8), "dense", "cost"),
     "observed": lambda seed: Problem.observed(random_observed(seed, LABELS[1], 0.8, True, True)),
@@ -34,14 +35,14 @@ PROBLEMS = {
 @pytest.fixture(autouse=True)
 def narrow(monkeypatch):
     """Rounds of the least width, which a CPU runs quickly."""
-    monkeypatch.setattr(plans, "_FIRST_SUCCESSORS", 1)
+    monkeypatch.setattr(plans, "_MACHINES", NARROW)
 
 
 def started(model):
     blocks = model.blocks()
     floor = Floor(model, blocks, 1e9)
     news = engine.News(jp.bounds.qmdp(model).ceiling.q_values, floor.reward, np.inf, 1e-9)
-    task = engine.Task(blocks, floor.publish.opening, floor.blind, 10_000, 1e9, 0)
+    task = engine.Task(blocks, floor.publish.opening, floor.blind, None, 10_000, 1e9, 0)
     mesh = Mesh(np.array(jax.devices()[:1]), (AXIS,))
     return engine.Engine(task, PaddedBlocks.of(blocks), mesh, news), news, floor
 
@@ -140,6 +141,18 @@ def test_a_solve_takes_both_bounds_from_it_and_a_second_compiles_nothing(caplog,
     assert jnp.zeros(1).dtype == np.float32
 
 
+def test_it_goes_on_from_a_resumed_policy():
+    model, small = jp.load("rocksample:5,5"), jax.devices()[:1]
+    earlier = jp.solve(model, max_rounds=3, beliefs=100)
+    with pytest.MonkeyPatch.context() as patch:
+        rounds_of, real = [], engine.Engine.round
+        patch.setattr(run.Run, "_steps", idle_round)
+        patch.setattr(engine.Engine, "round", lambda *all_: rounds_of.append(real(*all_)))
+        jp.solve(model, max_rounds=1, gap=0, resume=earlier, devices=small)
+    ((claim, closed, _),) = (outcome.values[:, 0] for outcome in rounds_of)
+    assert min(claim, closed) >= earlier.lower - 1e-3
+
+
 def test_rounds_on_their_own_thread_stop_with_the_solve():
     model, devices = PROBLEMS["dense costs"](1).model, jax.devices()[:1]
     jp.solve(model, max_rounds=1, devices=devices)
@@ -215,7 +228,7 @@ def test_a_short_solve_compiles_nothing_for_an_accelerator(monkeypatch, tiger):
 ON_FOUR = """
 import json, jaxpomdp as jp, test_resident
 from soundness import solve_checked
-test_resident.plans._FIRST_SUCCESSORS, test_resident.engine._ROUNDS_A_LEVEL = 1, 2
+test_resident.plans._MACHINES, test_resident.engine._ROUNDS_A_LEVEL = test_resident.NARROW, 2
 test_resident.run.Run._steps = test_resident.idle_round
 problem = test_resident.PROBLEMS["observed"](1)
 solution, best = solve_checked(problem, max_rounds=4, gap=0, devices=4)

@@ -12,13 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxpomdp.arrays import Array, contract, take
+from jaxpomdp.arrays import contract, take
 from jaxpomdp.model.segments import looked_up
-from jaxpomdp.model.sparse import PaddedRows
+from jaxpomdp.model.sparse import Bucket, PaddedRows, longest_sum
 from jaxpomdp.model.tables import DenseMoves, Tables
-
-_WRITTEN_OUT_UP_TO = 16  # terms of a sum, which then fuses with its gathers
-_FOR_MANY_ROWS = 48  # the same where a reduction would first store gathers for many rows
 
 
 def push(tables: Tables, beliefs: jax.Array, actions: Any) -> jax.Array:
@@ -49,21 +46,6 @@ def pull_each(tables: Tables, values: jax.Array) -> jax.Array:
     return _product(*tables.moves, by_column, None).T.reshape(values.shape)
 
 
-def weighted_rows(
-    rows: jax.Array, indices: Any, weights: Array, written_out_up_to: int = _WRITTEN_OUT_UP_TO
-) -> jax.Array:
-    """The sum of the [K, N] rows that [..., W] indices name, times [..., W, N or 1] weights."""
-    if indices.shape[-1] > written_out_up_to:
-        return (take(rows, indices) * weights).sum(axis=-2)
-    terms = (take(rows, indices[..., w]) * weights[..., w, :] for w in range(indices.shape[-1]))
-    return functools.reduce(jnp.add, terms)
-
-
-def _longest_sum(columns: Any) -> int:
-    """That is written out, for a bucket's [R, W] columns."""
-    return _FOR_MANY_ROWS if len(columns) > 256 else _WRITTEN_OUT_UP_TO
-
-
 def _batched(rows: PaddedRows, flipped: PaddedRows, vectors: jax.Array, actions: Any) -> jax.Array:
     by_column = vectors.reshape(-1, vectors.shape[-1]).T  # so that a gather copies whole rows
     return _product(rows, flipped, by_column, actions.ravel()).T.reshape(vectors.shape)
@@ -82,7 +64,7 @@ def _multiply(rows: PaddedRows, vectors: jax.Array, actions: jax.Array | None) -
     states, parts = rows.position.shape[1], []
     for (columns, weights), (action, _) in zip(rows.buckets, _places(rows), strict=True):
         columns = columns + states * action[:, None] if actions is None else columns
-        parts.append(weighted_rows(vectors, columns, weights[..., None], _longest_sum(columns)))
+        parts.append(Bucket(columns, weights).multiply(vectors))
     products, position = jnp.concatenate(parts), jnp.asarray(rows.position)
     if actions is None:
         return take(products, position.ravel())
@@ -98,7 +80,7 @@ def _weight_slopes(
         if actions is None:
             own = take(slopes, states * action + state)
             parts.append(_row_products(vectors, columns + states * action[:, None], own))
-        elif len(columns) <= states or columns.shape[1] > _longest_sum(columns):
+        elif len(columns) <= states or columns.shape[1] > longest_sum(columns):
             own = jnp.where(actions == action[:, None], take(slopes, state), 0)
             parts.append(_row_products(vectors, columns, own))
         else:  # each vector meets only S of these rows, so go by state and then sum by action
@@ -114,7 +96,7 @@ def _weight_slopes(
 
 def _row_products(rows: jax.Array, indices: Any, others: jax.Array) -> jax.Array:
     """[R, W] products of the [K, N] rows that the indices name with [R, N] others."""
-    if indices.shape[1] > _longest_sum(indices):
+    if indices.shape[1] > longest_sum(indices):
         return contract("rwn,rn->rw", take(rows, indices), others)
     return jnp.stack([(take(rows, at) * others).sum(axis=1) for at in indices.T], axis=1)
 

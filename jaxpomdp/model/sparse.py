@@ -11,14 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jaxpomdp.arrays import Array, contract
+from jaxpomdp.arrays import Array, take
 
-# A written-out sum fuses with its gathers, which is several times faster on a CPU than a reduction.
-_UNROLLED_UP_TO = 16
+_WRITTEN_OUT_UP_TO = 16  # terms of a sum, which then fuses with its gathers
+_FOR_MANY_ROWS = 48  # the same where a reduction would first store gathers for many rows
 
 
-def _gather(vectors: jax.Array, columns: Array) -> jax.Array:
-    return vectors.at[..., columns].get(mode="promise_in_bounds")
+def weighted_rows(
+    rows: jax.Array, indices: Any, weights: Array, written_out_up_to: int = _WRITTEN_OUT_UP_TO
+) -> jax.Array:
+    """The sum of the [K, N] rows that [..., W] indices name, times [..., W, N or 1] weights."""
+    if indices.shape[-1] > written_out_up_to:
+        return (take(rows, indices) * weights).sum(axis=-2)
+    terms = (take(rows, indices[..., w]) * weights[..., w, :] for w in range(indices.shape[-1]))
+    return functools.reduce(jnp.add, terms)
+
+
+def longest_sum(columns: Any) -> int:
+    """That is written out, for a bucket's [R, W] columns."""
+    return _FOR_MANY_ROWS if len(columns) > 256 else _WRITTEN_OUT_UP_TO
 
 
 def _each_once(entries: jax.Array, numbers: Array) -> jax.Array:
@@ -35,11 +46,9 @@ class Bucket(NamedTuple):
     weights: Array  # [R, W]
 
     def multiply(self, vectors: jax.Array) -> jax.Array:
-        """[..., S] to [..., R]."""
-        if self.columns.shape[1] > _UNROLLED_UP_TO:
-            return contract("...rw,rw->...r", _gather(vectors, self.columns), self.weights)
-        slices = zip(self.columns.T, self.weights.T, strict=True)
-        return functools.reduce(jnp.add, (_gather(vectors, at) * weight for at, weight in slices))
+        """[S, N] to [R, N]: by column, so that a gather copies whole rows."""
+        columns, weights = self
+        return weighted_rows(vectors, columns, weights[..., None], longest_sum(columns))
 
 
 class PaddedRows(NamedTuple):
@@ -53,8 +62,11 @@ class PaddedRows(NamedTuple):
 
     def multiply(self, vectors: jax.Array) -> jax.Array:
         """[..., S] to [..., A, S]."""
-        rows = jnp.concatenate([bucket.multiply(vectors) for bucket in self.buckets], axis=-1)
-        return _gather(rows, self.position)
+        by_column = vectors.reshape(-1, vectors.shape[-1]).T
+        rows = jnp.concatenate([bucket.multiply(by_column) for bucket in self.buckets])
+        return take(rows, self.position.ravel()).T.reshape(
+            *vectors.shape[:-1], *self.position.shape
+        )
 
     def filled(self, weights: Array) -> "PaddedRows":
         """This layout, whose weights are entry numbers from 1, with those entries put in."""

@@ -1,5 +1,6 @@
 """The host loop of a solve, which shares the work between search, certificates and upper bound."""
 
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -81,8 +82,7 @@ class Run(Course):
         reserved = len(first.actions) + len(floor.publish.opening.points)
         sizes = Sizes.fitting(self._blocks, settings.memory, settings.most_beliefs or 0, reserved)
         if self._partner and sizes:
-            budget = sizes.nodes, settings.memory, settings.seed
-            self._partner.start(self._blocks, first, *budget, self._news)
+            self._start_partner(self._partner, first, sizes)
         tightener.lower_ceiling(self._upper_allowance if sizes else np.inf)
         self._report()
         if sizes is None:
@@ -112,13 +112,27 @@ class Run(Course):
         floor.offer(*floor.publish(first))
         return first
 
+    @functools.cached_property
+    def _resumed(self) -> tuple[Nodes, np.ndarray] | None:
+        """With its demand."""
+        nodes, opening = self._settings.resumed, self._floor.publish.opening
+        return nodes and (nodes, demand_for(nodes, self._blocks, opening))
+
+    def _start_partner(self, partner: "Partner", first: Nodes, sizes: Sizes) -> None:
+        from jaxpomdp.solvers.resident.engine import Task
+
+        given = self._blocks, self._floor.publish.opening, first, self._resumed
+        partner.start(
+            Task(*given, sizes.nodes, self._settings.memory, self._settings.seed), self._news
+        )
+
     def _start_search(self, sizes: Sizes, first: Nodes) -> Walker:
         settings, opening = self._settings, self._floor.publish.opening
         pool = Pool(self._blocks, opening, sizes, first)
         most = min(settings.most_beliefs or sizes.vectors, sizes.vectors)
         walker = Walker(pool, self._tightener.ceiling, settings.seed, most)
-        if (resumed := settings.resumed) is not None:
-            pool.resume(resumed, demand_for(resumed, self._blocks, opening), most)
+        if self._resumed:
+            pool.resume(*self._resumed, most)
             walker.fewest_vectors = pool.count
         return walker
 

@@ -29,6 +29,7 @@ class Task(NamedTuple):
     blocks: Blocks
     opening: Opening
     first: Nodes  # with true vectors, and one in each block at least
+    resumed: tuple[Nodes, np.ndarray] | None  # likewise, with their [K, W] demand
     most_nodes: int  # in a policy
     memory: float  # bytes, for devices that share the host's
     seed: int
@@ -54,7 +55,6 @@ class Engine:
         rounding = 2 * backup_rounding(blocks.exact, news.ceiling)
         numbers = np.array(blocks.exact.reward_scale or 1.0), np.array(rounding)
         self._problem = Problem(tables, tables.reward, starts, opening.weights, *numbers)
-        self._first = first_kept(blocks, task.first, tables.rows.shape[-1])
         self._ceiling: np.ndarray | None = None  # that the devices have
         self._values = np.stack([task.first.best(opening.points)[0]] * 3)
         self._values[2] = blocks.products(opening.points, blocks.layout.cut(news.ceiling)).max(1)
@@ -65,10 +65,14 @@ class Engine:
         self._highest = np.inf  # level that has not run out of memory
         self._memory = free_bytes(mesh) or task.memory / len(own_devices(mesh))
         levels = range(0, _LOWEST_LEVEL - 1, -1)
-        self.level = next(filter(self._fits, levels), _LOWEST_LEVEL - 1)
+        for resumed in [task.resumed, None] if task.resumed else [None]:  # if there is room for it
+            self._first = first_kept(blocks, task.first, resumed, tables.rows.shape[-1])
+            self.level = next(filter(self._fits, levels), _LOWEST_LEVEL - 1)
+            if self.has_room:
+                break
 
     def _plan(self, level: int) -> Plan:
-        return Plan.at(level, self._problem.tables, len(self._task.first.actions), self._mesh.size)
+        return Plan.at(level, self._problem.tables, len(self._first.core.actions), self._mesh)
 
     def _fits(self, level: int) -> bool:
         plan, tables = self._plan(level), self._problem.tables

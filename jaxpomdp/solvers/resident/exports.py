@@ -32,7 +32,10 @@ def _cells(blocks: Blocks, homes: np.ndarray, actions: np.ndarray) -> tuple[tupl
     return (owners, blocks.branches.signals[branches]), (owners, ranks)
 
 
-def first_kept(blocks: Blocks, nodes: Nodes, branches: int) -> Kept:
+def first_kept(
+    blocks: Blocks, nodes: Nodes, resumed: tuple[Nodes, np.ndarray] | None, branches: int
+) -> Kept:
+    nodes = Nodes.joined([nodes, resumed[0]]) if resumed else nodes
     count, width = nodes.vectors.shape
     by_signal, by_branch = _cells(blocks, nodes.blocks, nodes.actions)
     links = np.zeros((count, branches), np.int32)
@@ -41,6 +44,8 @@ def first_kept(blocks: Blocks, nodes: Nodes, branches: int) -> Kept:
         nodes.vectors, *(each.astype(np.int32) for each in (nodes.blocks, nodes.actions, links))
     )
     beliefs = np.float32(1e-6 / width) * (blocks.layout.states >= 0)[nodes.blocks]
+    if resumed:
+        beliefs[-len(resumed[1]) :] += 1e3 * resumed[1]  # about one round's demand
     none = np.zeros(0, np.int32)
     points = Points(np.zeros((0, width)), none, np.zeros(0), none)
     return Kept(graph, Demand(beliefs, np.zeros(links.shape)), points)

@@ -12,7 +12,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxpomdp.devices import from_each
-from jaxpomdp.model.blocks import Blocks
 from jaxpomdp.model.blocks.padded import PaddedBlocks
 from jaxpomdp.policy.certificate import lower_to_truth
 from jaxpomdp.policy.nodes import Nodes
@@ -46,7 +45,7 @@ class Partner:
         self._task: Task | None = None
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._ending, self._has_ended = threading.Event(), False
+        self._ending, self._has_ended, self._is_finished = threading.Event(), False, False
         self._started: set[int] = set()  # the levels that this solve began to compile
         self._whole: _Candidate | None = None  # the best so far
         self._core: _Candidate | None = None  # likewise
@@ -66,11 +65,9 @@ class Partner:
     def tell(self, ceiling: np.ndarray, floor: float, upper: float, target: float) -> None:
         self._news = News(ceiling, floor, upper, target)
 
-    def start(
-        self, blocks: Blocks, first: Nodes, most_nodes: int, memory: float, seed: int, news: tuple
-    ) -> None:
+    def start(self, task: Task, news: tuple) -> None:
         self.tell(*news)
-        self._task = Task(blocks, self._floor.publish.opening, first, most_nodes, memory, seed)
+        self._task = task
         if not self._takes_turns:
             self._thread = threading.Thread(target=self._run, name="jaxpomdp-rounds")
             self._thread.start()
@@ -95,6 +92,7 @@ class Partner:
             self._certify_seconds, self._mail = time.perf_counter() - began, None
 
     def finish(self) -> None:
+        self._is_finished = True
         self._ending.set()
         if self._thread:
             self._thread.join()
@@ -121,14 +119,18 @@ class Partner:
             self._ending.set()
 
     def _agree(self, *conditions: bool) -> list[bool]:
-        """Which hold in every process. The rounds end as soon as one of them is to end."""
+        """Which hold in every process. The rounds end as soon as they are to in one of them, and
+        every solve ends with the first process's."""
         try:
-            each = from_each(self.mesh, [not self._ending.is_set(), *conditions])
-            goes_on, *agreed = each.min(axis=0).tolist()
+            goes_on = not self._ending.is_set()
+            each = from_each(self.mesh, [self._is_finished, goes_on, *conditions])
         except BaseException:
             self._has_ended = True
             raise
+        goes_on, *agreed = each[:, 1:].min(axis=0).tolist()
         self._has_ended = not goes_on
+        if each[0, 0] and not self._is_finished:
+            self._stopping.is_interrupted = True
         return [goes_on and holds for holds in agreed]
 
     def _turn(self) -> bool:

@@ -4,15 +4,22 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxpomdp.devices import AXIS
 from jaxpomdp.model.blocks.padded import PaddedBlocks
 
 _GROWTH = 3  # of a round's width, from one level to the next
-_FIRST_SUCCESSORS = 12_000  # in a step at level 0: about as long as launching its kernels takes
-_FIRST_PLACES = 8_000_000  # likewise, over all those successors
 _ROUGH_FROM = 512  # places in a block
-_MOST_TERMS = 2e14
+
+
+class _Machine(NamedTuple):
+    successors: int  # in a step at level 0. On a GPU it then takes about as long as its launches.
+    places: int  # likewise, over all those successors
+    terms: float  # in the products of the longest round
+
+
+_MACHINES = {"gpu": _Machine(12_000, 8_000_000, 2e14), "cpu": _Machine(1_000, 200_000, 1e12)}
 
 
 class Plan(NamedTuple):
@@ -22,19 +29,22 @@ class Plan(NamedTuple):
     nodes: int  # K, in the graph that is kept between rounds
     points: int  # P, of the upper bound
     devices: int
+    platform: str
     precision: str  # of the products that pick links
 
     @classmethod
-    def at(cls, level: int, tables: PaddedBlocks, first: int, devices: int) -> "Plan":
+    def at(cls, level: int, tables: PaddedBlocks, first: int, mesh: Mesh) -> "Plan":
         """With room for `first` nodes. Levels below 0 are for a device that is short of memory."""
         count, actions, branches = tables.rows.shape
+        devices, platform = mesh.size, mesh.devices[0].platform
+        machine = _MACHINES[platform]
         width, successors = tables.reward.shape[-1], actions * branches
-        lanes = np.clip(min(_FIRST_SUCCESSORS, _FIRST_PLACES / width) / successors, 16, 256)
+        lanes = np.clip(min(machine.successors, machine.places / width) / successors, 16, 256)
         half = _multiple(lanes * _GROWTH**level / 2, devices * (8 if level >= 0 else 1))
         steps = 32 + 16 * int(np.clip(level, -1, 2))
         nodes = _multiple(max(16 * half + 2 * count * max(level + 1, 1), first + count), 2 * half)
         precision = "highest" if width < _ROUGH_FROM else "default"
-        return cls(steps, half, half, nodes, 2 * steps * half, devices, precision)
+        return cls(steps, half, half, nodes, 2 * steps * half, devices, platform, precision)
 
     @property
     def lanes(self) -> int:
@@ -53,7 +63,9 @@ class Plan(NamedTuple):
         """Whether a round takes seconds at most, since nothing can interrupt it."""
         (_, actions, branches), width = tables.rows.shape, tables.reward.shape[-1]
         scores = self.steps * self.lanes / self.devices * actions * branches * self.nodes
-        return scores * (width + 500) * (6 if self.precision == "highest" else 1) <= _MOST_TERMS
+        # A score costs as much to store and compare as 500 terms, and TF32 is six times as fast.
+        terms = scores * (width + 500) * (6 if self.precision == "highest" else 1)
+        return terms <= _MACHINES[self.platform].terms
 
     def gathered(self, tree: Any, axis: int = 0) -> Any:
         """Every device's part, end to end."""
