@@ -21,6 +21,7 @@ from jaxpomdp.solvers.resident.exports import HeldSawtooth, fetched
 from jaxpomdp.solvers.resident.lower import Graph
 from jaxpomdp.solvers.stopping import Stopping
 
+_NEGLIGIBLE = 1e-4  # of the gap
 _PAUSE = 0.01  # seconds between looks at a compilation
 _BRIEF = 1.0  # seconds. Tracing a larger round would slow a solve that ends sooner.
 _ROUNDS_WORTH_GROWING = 100  # that there must still be time for, at the present size
@@ -102,8 +103,12 @@ class Partner:
     def collect_last(self) -> None:
         """After `finish`, the best graph of all."""
         self.collect()
+        if self._whole is None:
+            return
+        # The host's graph is often far smaller, so it is not given up for next to nothing.
+        least = _NEGLIGIBLE * self._floor.scale(min(self.upper[0], self._news.upper))
         with jax.enable_x64(True):
-            self._send(slack=0)
+            self._send(slack=least, least=least)
         self.collect()
 
     def _run(self) -> None:
@@ -200,17 +205,17 @@ class Partner:
         if self._takes_turns:
             return gain > 0.05 * scale
         since, cost = time.perf_counter() - self._sent_at, self._certify_seconds
-        return since > 2 * cost and gain > (1e-4 if since > 10 * cost else 0.05) * scale
+        return since > 2 * cost and gain > (_NEGLIGIBLE if since > 10 * cost else 0.05) * scale
 
-    def _send(self, slack: float) -> None:
-        """The best graph; or the core, which is smaller, if it loses at most `slack`."""
+    def _send(self, slack: float, least: float = 0.0) -> None:
+        """The best graph, if it gains `least`; or the smaller core, if that loses only `slack`."""
         if self._whole is None or self._core is None or self._task is None:
             return
         began, options = time.perf_counter(), [self._core]
         if self._whole.value > self._core.value + slack:
             options.insert(0, self._whole)
         for value, graph, roots in options:
-            if value <= self._held:
+            if value <= self._held + least:
                 return
             if nodes := fetched(self._task.blocks, graph, roots, self._task.most_nodes):
                 self._sent_at = time.perf_counter()
