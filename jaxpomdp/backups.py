@@ -17,7 +17,6 @@ from jaxpomdp.model.moving import pull, pull_each
 from jaxpomdp.model.segments import looked_up
 from jaxpomdp.model.sparse import weighted_rows
 
-ARGMAX = False
 Count = jax.Array | int
 _Carry = TypeVar("_Carry")
 
@@ -75,9 +74,6 @@ def best_in_pages(
     def fold(carry: tuple, scores: jax.Array, indices: jax.Array) -> tuple:
         best, winner = carry
         top = scores.max(axis=1)
-        if ARGMAX:
-            found = take(indices, jax.lax.argmax(scores, 1, jnp.int32))
-            return jnp.maximum(best, top), jnp.where(top > best, found, winner)
         # A max and a min in floating point run four times as fast as XLA's argmax on a CPU.
         places = indices.astype(scores.dtype)
         found = jnp.where(scores >= top[:, None], places, places[-1]).min(axis=1)

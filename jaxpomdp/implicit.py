@@ -60,6 +60,15 @@ def fixed_point(
     return FixedPoint(value, size, iterations.astype(jnp.int32), converged > 0)
 
 
+def iterated(step: Callable[[jax.Array], jax.Array], guess: jax.Array, count: int) -> jax.Array:
+    """The best of exactly `count` accelerated steps. A GPU's host need not read a stopping test."""
+
+    def residual(point: jax.Array) -> jax.Array:
+        return step(point.reshape(guess.shape)).ravel() - point
+
+    return _find_root(residual, guess.ravel(), None, count, 1).value.reshape(guess.shape)
+
+
 @jax.custom_jvp
 def differentiable_if(is_sound: jax.Array, value: jax.Array) -> jax.Array:
     """`value`, whose derivatives are NaN unless `is_sound`."""
@@ -116,9 +125,9 @@ class _Search(NamedTuple):
 
 
 def _find_root(
-    residual_at: Callable, start: jax.Array, tolerance: jax.Array, max_iterations: Any, noise: int
+    residual_at: Callable, start: jax.Array, tolerance: Any, max_iterations: Any, noise: int
 ) -> FixedPoint:
-    """Iterate x + residual_at(x), with Anderson acceleration.
+    """Iterate x + residual_at(x), with Anderson acceleration. A `tolerance` of None never stops.
 
     Extrapolation can stray or stall. It then gives way, for a growing number of steps, to plain
     iteration from the best point so far, which always contracts.
@@ -163,5 +172,8 @@ def _find_root(
     first = _Search(
         start, start, start, _Secants(none, none), start, worst, zero, zero, zero, zero + _MEMORY
     )
+    if tolerance is None:
+        last = jax.lax.fori_loop(0, max_iterations, lambda _, search: advance(search), first)
+        return FixedPoint(last.best, last.least, last.iterations, last.least == 0)
     last = jax.lax.while_loop(goes_on, advance, first)
     return FixedPoint(last.best, last.least, last.iterations, is_done(last))

@@ -114,6 +114,13 @@ def test_only_picks_run_at_low_precision_and_nothing_scatters_sums(monkeypatch):
     assert exact
     assert all("DEFAULT" not in str(op.attributes["precision_config"]) for op in exact)
     assert not colliding_sums(lowered)
+    for loop in operations(lowered, "while"):  # each counts to a constant, so no test is read back
+        names = [op.name for op in loop.regions[0].blocks[0].operations]
+        assert set(map(str, names)) == {
+            "stablehlo.constant",
+            "stablehlo.compare",
+            "stablehlo.return",
+        }
     assert not operations(lowered, "custom_call")  # so no callback, by which the host would wait
 
 

@@ -62,11 +62,6 @@ class Tables(NamedTuple):
         """The expected next value from each state: [..., S'] and [...] to [..., S]."""
         return pick(self.moves.pull(values), actions)
 
-    def weigh(self, rows: jax.Array, actions: jax.Array, observations: jax.Array) -> jax.Array:
-        """[..., S'] times the likelihood of one observation."""
-        _, count, states = self.likelihood.shape
-        return rows * looked_up(self.likelihood.reshape(-1, states), count * actions + observations)
-
     def weigh_each(self, rows: jax.Array, actions: jax.Array) -> jax.Array:
         """[..., Z or 1, S'] times the likelihood of each observation, as [..., Z, S']."""
         return rows * looked_up(self.likelihood, actions)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxpomdp.arrays import Array, take
 from jaxpomdp.backups import TRACE_OF_DOUBT
-from jaxpomdp.implicit import fixed_point
+from jaxpomdp.implicit import iterated
 from jaxpomdp.model.segments import summed
 from jaxpomdp.solvers.resident.inputs import Advice, Beliefs, Problem
 from jaxpomdp.solvers.resident.lower import EMPTY, Graph, Offer
@@ -15,9 +15,9 @@ from jaxpomdp.solvers.resident.plans import Plan
 
 _DEMAND_KEPT = 0.5  # from one round to the next
 _START_SHARE = 0.05  # of the demand
-_FLOW_STEPS = 12
+_FLOW, _FLOW_STEPS = 0.6, 12  # the share of a node's demand that its links get, and for how many
 _PASSES = 8  # of the evaluation, between two steps of its acceleration
-_MOST_STEPS = 16
+_STEPS = 12
 
 
 class Demand(NamedTuple):
@@ -48,7 +48,7 @@ def next_core(
     at_start = (_START_SHARE * wanted.sum() * problem.opening_weights).astype(jnp.float32)
     wanted += summed(at_start, offer.best(plan, problem.opening), count)
     chances = jnp.concatenate([demand.chances, chances], dtype=jnp.float32)
-    kept = plan.agreed(_foremost(plan, problem, advice, graph, wanted, chances))
+    kept = plan.agreed(_foremost(plan, problem, graph, wanted, chances))
 
     def add(total: jax.Array, tile: tuple) -> tuple[jax.Array, None]:
         is_winner = (kept[:, None] == tile[0]).astype(jnp.float32)
@@ -58,21 +58,16 @@ def next_core(
     made_at = _own_beliefs(plan, demand, layers, kept)
     beliefs = plan.summed(jax.lax.scan(add, 1e-6 * made_at, (winners, askers.weights))[0])
     core, chances = _relinked(plan, problem, advice, graph, kept, beliefs)
-    return _evaluated(problem, advice, core), Demand(beliefs, chances), kept
+    return _evaluated(problem, core), Demand(beliefs, chances), kept
 
 
 def _foremost(
-    plan: Plan,
-    problem: Problem,
-    advice: Advice,
-    graph: Graph,
-    wanted: jax.Array,
-    chances: jax.Array,
+    plan: Plan, problem: Problem, graph: Graph, wanted: jax.Array, chances: jax.Array
 ) -> jax.Array:
     """[K] the nodes with most demand, once that has flowed along the links. Each block has one."""
 
     def passed_on(_: jax.Array, flow: jax.Array) -> jax.Array:
-        leaving = (advice.knobs[0].astype(jnp.float32) * flow[:, None] * chances).ravel()
+        leaving = (_FLOW * flow[:, None] * chances).ravel()
         return wanted + summed(leaving, graph.links.ravel(), len(wanted))
 
     flow = jax.lax.fori_loop(0, _FLOW_STEPS, passed_on, wanted)
@@ -117,7 +112,7 @@ def _relinked(
     return core._replace(links=links), chances
 
 
-def _evaluated(problem: Problem, advice: Advice, core: Graph) -> Graph:
+def _evaluated(problem: Problem, core: Graph) -> Graph:
     """With vectors near the nodes' values, and none above its backup."""
     tables, blocks = problem.tables, jnp.maximum(core.blocks, 0)
     counts = take(tables.is_real, blocks) & (core.blocks != EMPTY)[:, None]
@@ -125,11 +120,9 @@ def _evaluated(problem: Problem, advice: Advice, core: Graph) -> Graph:
     def back_up(vectors: jax.Array) -> jax.Array:
         return jnp.where(counts, tables.back_up(vectors, blocks, core.actions, core.links), 0)
 
-    vectors = fixed_point(
-        lambda vectors: jax.lax.fori_loop(0, _PASSES, lambda _, last: back_up(last), vectors),
-        core.vectors,
-        tolerance=advice.tolerance * (1 - tables.discount),
-        max_iterations=advice.knobs[5].astype(jnp.int32),
-    ).value
+    def passes(vectors: jax.Array) -> jax.Array:
+        return jax.lax.fori_loop(0, _PASSES, lambda _, last: back_up(last), vectors)
+
+    vectors = iterated(passes, jnp.asarray(core.vectors), _STEPS)
     excess = (vectors - back_up(vectors)).max(where=counts, initial=-jnp.inf)
     return core._replace(vectors=jnp.where(counts, vectors - excess / (1 - tables.discount), 0))

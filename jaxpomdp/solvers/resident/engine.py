@@ -22,7 +22,7 @@ from jaxpomdp.solvers.upper import backup_rounding
 
 _LOWEST_LEVEL = -3
 _ROUNDS_A_LEVEL = 40
-KNOBS = np.array([0.6, 0, 0.5, 0.05, 1.0, 16, 0.5])
+_MOST_LOSS = 0.5  # of the gap, in a new core
 
 
 class Task(NamedTuple):
@@ -58,7 +58,6 @@ class Engine:
         self._ceiling: np.ndarray | None = None  # that the devices have
         self._values = np.stack([task.first.best(opening.points)[0]] * 3)
         self._values[2] = blocks.products(opening.points, blocks.layout.cut(news.ceiling)).max(1)
-        self._closed = self._values[1]
         self.rounding, self.rounds, self.backups, self._rounds_here = rounding, 0, 0, 0
         self.kept: Kept | None = None
         self._programs: dict[int, Program] = {}
@@ -130,13 +129,11 @@ class Engine:
             self._episodes,
             split(mesh, draws, 1),
         )
-        before = self._task.opening.value(self._values[1])
-        self._values = np.asarray(outcome.values.addressable_data(0))  # the round's one wait
-        _, closed, upper = map(self._task.opening.value, self._values)
-        if closed < before - KNOBS[6] * (upper - before):
-            kept = self.kept._replace(points=kept.points)
-            self._values = np.stack([self._values[0], self._closed, self._values[2]])
-        self._closed = self._values[1]
+        values = np.array(outcome.values.addressable_data(0))  # the round's one wait
+        before, closed, upper = map(self._task.opening.value, (self._values[1], *values[1:]))
+        if closed < before - _MOST_LOSS * (upper - before):
+            kept, values[1] = self.kept._replace(points=kept.points), self._values[1]
+        self._values = values
         self.kept, self._episodes = kept, episodes
         self.rounds, self._rounds_here = self.rounds + 1, self._rounds_here + 1
         self.backups += plan.steps * plan.lanes
@@ -150,7 +147,7 @@ class Engine:
         floors, _, uppers = self._values
         claim = opening.value(floors)
         gap = max(min(news.upper, opening.value(uppers)) - max(claim, news.floor), news.target)
-        advice = Advice(np.array(claim), np.array(1e-3 * gap), KNOBS)
+        advice = Advice(np.array(claim), np.array(1e-3 * gap))
 
         shape, chances = (plan.steps, plan.episodes), opening.weights + 1e-300
         restarts = rng.random(shape) < (1 - blocks.exact.discount) / 2

@@ -40,7 +40,6 @@ class Advice(NamedTuple):
 
     centre: Array  # [] a typical value
     tolerance: Array  # [] a gap that needs no work
-    knobs: Array
 
 
 class EpisodeDraws(NamedTuple):

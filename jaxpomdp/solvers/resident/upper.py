@@ -37,7 +37,7 @@ class Keys(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, points: Points) -> "Keys":
         blocks, weights = jnp.maximum(points.blocks, 0), points.weights
-        corners = take(problem.ceiling.max(axis=1), blocks)
+        corners = take(problem.ceiling, blocks).max(axis=1)
         gains = ((corners * weights).sum(axis=1) - points.values) / problem.scale
         top = weights.max(axis=1) + 1e-30
         offsets = _POWER * jnp.log(top / jnp.maximum(gains, 1e-30))
