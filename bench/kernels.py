@@ -68,7 +68,7 @@ def time_kernels(model: jp.Model, count: int, vectors: int) -> list[dict[str, An
     policy = jp.pbvi(model, jp.sample_beliefs(jax.random.key(1), model, vectors), iterations=10)
     rng = np.random.default_rng(0)
     actions = rng.integers(model.num_actions, size=count)
-    observations = np.argmax(jp.observation_probabilities(model, beliefs, actions), axis=1)
+    observations = np.asarray(jp.observation_probabilities(model, beliefs, actions)).argmax(axis=1)
     alphas, sample = np.float64(policy.vectors), np.float64(beliefs[:ORACLE_BELIEFS])
     # Each: the kernel, the oracle at one belief, and what of the kernel's output to compare.
     kernels: dict[str, tuple[Callable, Callable, Callable]] = {
@@ -97,9 +97,8 @@ def time_kernels(model: jp.Model, count: int, vectors: int) -> list[dict[str, An
     inputs, rows = jax.device_put((model, beliefs, actions, observations, policy)), []
     for name, (kernel, oracle, compared) in kernels.items():
         compiled = jax.tree_util.Partial(jax.jit(kernel), *inputs)
-        began = time.perf_counter()
-        expected = [oracle(i) for i in range(len(sample))]
-        theirs, ours = (time.perf_counter() - began) * count / len(sample), seconds(compiled)
+        on_sample = jax.tree_util.Partial(lambda f: [f(i) for i in range(len(sample))], oracle)
+        ours, theirs = seconds(compiled), seconds(on_sample) * count / len(sample)
         found = compiled()
         rows.append(
             {
@@ -107,7 +106,9 @@ def time_kernels(model: jp.Model, count: int, vectors: int) -> list[dict[str, An
                 "beliefs": count,
                 "ms": 1e3 * ours,
                 "times the oracle": theirs / ours,
-                "error": float(np.abs(compared(np.asarray(found[: len(sample)])) - expected).max()),
+                "error": float(
+                    np.abs(compared(np.asarray(found[: len(sample)])) - on_sample()).max()
+                ),
                 "of a product's rate": useful[name] / ours / product_rate(),
                 "of a copy's rate": (beliefs.nbytes + found.nbytes) / ours / copy_rate(),
             }
