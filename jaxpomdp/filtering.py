@@ -181,6 +181,8 @@ def _step_back(
     limit = _limit(beliefs) * size
     later = jnp.where(later > limit, limit, later) / size
     seen = _weights(tables, now, labels) * _relative(now.log_likelihoods, beliefs)[0]
+    # `later` can be near the largest float, so a density above 1 would overflow it.
+    seen = seen / jax.lax.stop_gradient(seen * (beliefs > 0)).max(-1, keepdims=True, initial=1)
     return jnp.where(now.real[..., None], pull(tables, seen * later, now.actions), 1), smoothed
 
 

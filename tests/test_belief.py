@@ -152,3 +152,12 @@ def test_hindsight_stays_finite_where_a_state_without_a_chance_explains_the_log(
     gradient, beliefs = jax.jit(jax.grad(smoothed, has_aux=True))(sure)
     np.testing.assert_array_equal(beliefs, np.tile([1, 0], (2, steps, 1)))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+
+
+def test_a_traced_smooth_takes_large_densities_in_a_state_that_was_all_but_ruled_out():
+    model = jp.pomdp(
+        transition=np.eye(2)[None], observation=np.ones((1, 2, 1)), reward=np.zeros((1, 2))
+    )
+    densities = 1e10 * np.array([[1, 1e-17]] * 2 + [[1, 1]] + [[1e-18, 1]] * 2)
+    beliefs, _ = jax.jit(lambda given: jp.smooth(model, [0] * 5, likelihoods=given))(densities)
+    assert np.allclose(beliefs, [1 / 101, 100 / 101], atol=1e-5)
