@@ -44,6 +44,19 @@ def test_info(run):
     assert "states        2\n" in run("info tiger")[1]
 
 
+def test_a_policy_may_follow_flags(run):
+    run("solve m.pomdp --horizon 2 -o p.npz")
+    assert result(run, "simulate m.pomdp --episodes 3 p.npz")["episodes"] == 3
+    assert result(run, "plot m.pomdp -o value.svg p.npz")["kind"] == "value"
+    for line in "simulate m.pomdp p.npz --seed 1 more", "simulate m.pomdp --seed 1 p.npz more":
+        assert "unrecognized arguments: more;" in run(line)[2]
+
+
+def test_a_benchmark_gives_a_pipe_progress_if_asked(run):
+    assert run("benchmark m.pomdp --seeds 1 --max-rounds 1")[2] == ""
+    assert "seed 1: " in run("benchmark m.pomdp --seeds 2 --max-rounds 1 --progress")[2]
+
+
 def test_solve_verify_and_simulate_a_cost_model(run):
     solved = result(run, "solve m.pomdp -o p.npz")
     assert 0 < solved["lower"] <= solved["upper"] < 6

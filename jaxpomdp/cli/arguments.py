@@ -103,8 +103,21 @@ def parse() -> argparse.Namespace:
     add("--seeds", type=int, default=3, metavar="N", help="run seeds 0 to N - 1 (3)")
     add("--episodes", type=int, default=0, metavar="N", help="also simulate each policy")
     _add_limits(add, "seconds for each run, without loading")
+    progress = "a line for each run in a pipe too; or only for those that fail"
+    add("--progress", action=argparse.BooleanOptionalAction, help=progress)
 
-    return parser.parse_args()
+    return _parsed(parser)
+
+
+def _parsed(parser: _Parser) -> argparse.Namespace:
+    """The argparse of Python 3.11 misses an optional POLICY that comes after a flag."""
+    arguments, rest = parser.parse_known_args()
+    name = {commands.simulate: "positional_policy", plotting.plot: "policy"}.get(arguments.command)
+    if name and getattr(arguments, name) is None and rest and not rest[0].startswith("-"):
+        setattr(arguments, name, rest.pop(0))
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
 
 
 def _add_limits(add: Callable[..., Any], time_help: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pkgutil
 import sys
@@ -24,15 +25,17 @@ def benchmark(
     methods: list[str],
     expands: list[str],
     memory: float | None,
+    progress: bool | None,
     **settings: Any,
 ) -> Result:
     """Solve models x methods x seeds into a CSV, and print the means. Run it again to resume."""
     settings["memory"] = gigabytes(memory)
+    show = functools.partial(_show, sys.stderr.isatty() if progress is None else progress)
     with contextlib.redirect_stdout(sys.stderr):  # what a user's function prints is no result
         chosen = {name: name.strip() for name in methods} | {
             name: _imported(name) for name in expands
         }
-        result = jp.benchmark(source, chosen or "auto", output=output, callback=_show, **settings)
+        result = jp.benchmark(source, chosen or "auto", output=output, callback=show, **settings)
     return Result(
         {
             "output": output,
@@ -58,9 +61,9 @@ def _imported(name: str) -> Callable:
     return function
 
 
-def _show(run: "Run") -> None:
-    """In a pipe, only failures."""
-    if not (run.failed or sys.stderr.isatty()):
+def _show(is_wanted: bool, run: "Run") -> None:
+    """Failures are shown even where progress is not wanted."""
+    if not (run.failed or is_wanted):
         return
     outcome = run.error
     if run.trace:
