@@ -112,6 +112,19 @@ def test_states_that_are_never_left_are_not_live():
     assert ax.get_xlabel() == "P(tiger-right)"
 
 
+def test_an_observed_state_with_nothing_hidden_is_passed_over():
+    model = jp.pomdp(
+        transition=[[[0, 0.3, 0.7], [1, 0, 0], [1, 0, 0]]],
+        observation=np.ones((1, 3, 1)),
+        reward=[[0, 1, -1]],
+        discount=0.5,
+        start="camp",
+        states=["camp", "rich", "poor"],
+        observed=["camp", "seam", "seam"],
+    )
+    assert jp.plot.value(model, jp.solve(model), ax=blank()).get_xlabel() == "P(poor)"
+
+
 def test_bad_slices_are_refused(tiger, solved_tiger):
     for message, draw in {
         "must differ": lambda: jp.plot.value(tiger, solved_tiger, 0, "tiger-left"),

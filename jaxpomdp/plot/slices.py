@@ -90,10 +90,14 @@ class Slice:
             return []
         model, states = self.model, live_states(self.model)
         if model.observed_states is not None and model.observed is not None:
-            seen = likeliest_observed(model, self._observed)
-            place = (
-                model.observed[known[0].argmax()] if known else model.observed_states.index(seen)
-            )
+            if known:
+                place = model.observed[known[0].argmax()]
+            elif self._observed is not None:
+                place = model.observed_states.index(self._observed)
+            else:  # the likeliest at the start of those that have enough live states
+                chances = np.bincount(model.observed, model.at(0).exact.start)
+                is_large = np.bincount(model.observed[states], minlength=len(chances)) >= count
+                place = np.where(is_large, chances, -1).argmax()
             states = states[model.observed[states] == place]
         for belief in known:
             states = states[belief[states] < 1]
