@@ -119,9 +119,17 @@ def _by_step(steps: Steps, *others: jax.Array) -> tuple[Any, ...]:
     return jnp.arange(steps.real.shape[-1]), *parts
 
 
+def _unit(now: Steps) -> Any:
+    """[...] what a step's `likelihoods` are divided by, so that their own unit loses no state."""
+    if now.likelihoods is None:
+        return 1.0
+    top = jax.lax.stop_gradient(now.likelihoods).max(axis=-1)
+    return jnp.where(top > 0, top, 1)
+
+
 def _weights(tables: Tables, now: Steps, labels: Array | None) -> Any:
-    """[..., S] the chance of what a step saw, but for its `log_likelihoods`."""
-    weights = 1 if now.likelihoods is None else now.likelihoods
+    """[..., S] the chance of what a step saw, but for its `log_likelihoods` and `_unit`."""
+    weights = 1 if now.likelihoods is None else now.likelihoods / _unit(now)[..., None]
     if now.observations is not None:
         weights = weights * chances_of(tables, now.actions, now.observations)
     if labels is not None and now.observed is not None:
@@ -139,7 +147,7 @@ def _step(
     after, scale = _relative(now.log_likelihoods, predicted * weights)
     updated, evidence = normalise(predicted * (weights * after))
     beliefs = _tamed(jnp.where(now.real[..., None], updated, beliefs))
-    return beliefs, evidence, jnp.zeros_like(evidence) + first_scale + scale
+    return beliefs, evidence, jnp.zeros_like(evidence) + first_scale + scale + jnp.log(_unit(now))
 
 
 def _relative(logs: Array | None, chances: jax.Array) -> tuple[Any, Any]:
@@ -181,8 +189,6 @@ def _step_back(
     limit = _limit(beliefs) * size
     later = jnp.where(later > limit, limit, later) / size
     seen = _weights(tables, now, labels) * _relative(now.log_likelihoods, beliefs)[0]
-    # `later` can be near the largest float, so a density above 1 would overflow it.
-    seen = seen / jax.lax.stop_gradient(seen * (beliefs > 0)).max(-1, keepdims=True, initial=1)
     return jnp.where(now.real[..., None], pull(tables, seen * later, now.actions), 1), smoothed
 
 

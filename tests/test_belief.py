@@ -161,3 +161,13 @@ def test_a_traced_smooth_takes_large_densities_in_a_state_that_was_all_but_ruled
     densities = 1e10 * np.array([[1, 1e-17]] * 2 + [[1, 1]] + [[1e-18, 1]] * 2)
     beliefs, _ = jax.jit(lambda given: jp.smooth(model, [0] * 5, likelihoods=given))(densities)
     assert np.allclose(beliefs, [1 / 101, 100 / 101], atol=1e-5)
+
+
+def test_the_unit_of_traced_likelihoods_loses_no_state():
+    model = jp.pomdp(
+        transition=np.eye(2)[None], observation=np.ones((1, 2, 1)), reward=np.zeros((1, 2))
+    )
+    densities = 1e-15 * np.array([[1, 1e-15]] * 2 + [[1e-16, 1]] * 2)
+    beliefs, total = jax.jit(lambda given: jp.filter(model, [0] * 4, likelihoods=given))(densities)
+    assert np.allclose(beliefs[-1], [1 / 101, 100 / 101], atol=1e-5)
+    assert total == pytest.approx(np.log(densities.prod(axis=0).mean()), rel=1e-5)
