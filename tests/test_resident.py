@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ from jaxpomdp.model.blocks.padded import PaddedBlocks
 from jaxpomdp.policy.certificate import lower_to_truth
 from jaxpomdp.solvers import anytime, run
 from jaxpomdp.solvers.floor import Floor
-from jaxpomdp.solvers.resident import engine, exports, plans, programs, rounds
+from jaxpomdp.solvers.resident import engine, exports, partner, plans, programs, rounds
 
 NARROW = {name: each._replace(successors=1) for name, each in plans._MACHINES.items()}
 PROBLEMS = {
@@ -160,6 +161,33 @@ def test_it_goes_on_from_a_resumed_policy():
     assert min(claim, closed) >= earlier.lower - 1e-3
 
 
+def test_a_pickled_solution_keeps_its_points_in_float64():
+    problem = PROBLEMS["dense costs"](1)
+    solution = jp.solve(problem.model, max_rounds=1, devices=jax.devices()[:1])
+    held = solution.optimistic.device_sawtooth
+    copied = pickle.loads(pickle.dumps(held))
+    np.testing.assert_array_equal(copied.at(problem.beliefs()), held.at(problem.beliefs()))
+
+
+@pytest.mark.parametrize("first", range(0, 3000, 97))
+def test_a_larger_plan_has_room_for_all_that_a_smaller_one_holds(first, tiger):
+    tables, mesh = PaddedBlocks.of(tiger.blocks()), Mesh(np.array(jax.devices()[:1]), (AXIS,))
+    each = [plans.Plan.at(level, tables, first, mesh) for level in range(plans.LOWEST, 4)]
+    assert (np.diff([(plan.nodes, plan.points) for plan in each], axis=0) >= 0).all()
+    assert all(plan.nodes > first and plan.nodes % plan.lanes == 0 for plan in each)
+
+
+def test_a_link_to_the_wrong_block_is_never_certified(monkeypatch):
+    def astray(*arguments):
+        nodes = exports.fetched(*arguments)
+        return nodes._replace(links=np.minimum(nodes.links, 0))
+
+    monkeypatch.setattr(partner, "fetched", astray)
+    monkeypatch.setattr(run.Run, "_steps", idle_round)
+    with pytest.raises(jp.InputError, match="wrong block"):
+        jp.solve(PROBLEMS["observed"](0).model, max_rounds=1, gap=0, devices=jax.devices()[:1])
+
+
 def test_rounds_on_their_own_thread_stop_with_the_solve():
     model, devices = PROBLEMS["dense costs"](1).model, jax.devices()[:1]
     jp.solve(model, max_rounds=1, devices=devices)
@@ -195,9 +223,21 @@ def test_lack_of_memory_shrinks_the_rounds(monkeypatch):
     assert tried[3].lanes < tried[0].lanes
 
 
+def test_after_a_lack_of_memory_the_search_builds_a_new_core(monkeypatch):
+    error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+    monkeypatch.setattr(engine, "_MOST_LOSS", 0)
+    failing(monkeypatch, error, lambda _, count: count == 4)
+    with jax.enable_x64(True):
+        search, news, floor = started(PROBLEMS["dense costs"](1).model)
+        for _ in range(5):
+            search.program().start()
+            search.round(news)
+    assert (np.asarray(search.kept.core.blocks) >= 0).sum() > len(floor.blind.actions)
+
+
 def test_with_no_memory_left_the_host_goes_on_from_the_policy_so_far(monkeypatch):
     error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-    monkeypatch.setattr(engine, "_LOWEST_LEVEL", 0)
+    monkeypatch.setattr(engine, "LOWEST", 0)
     tried = failing(monkeypatch, error, lambda _, count: count > 1)
     problem = PROBLEMS["dense costs"](1)
     solution, _ = solve_checked(problem, max_rounds=4, gap=0, devices=jax.devices()[:1])

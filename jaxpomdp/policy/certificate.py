@@ -102,15 +102,28 @@ def lawful_nodes(blocks: Blocks, policy: PolicyGraph, which: np.ndarray | slice)
     """Some nodes that lie in blocks, provided that they are lawful and keep to their blocks."""
     homes = policy.homes[which].astype(np.intp)
     actions = np.asarray(policy.actions)[which].astype(np.intp)
+    given = np.asarray(policy.links)[which]
+    links = lawful_links(blocks, homes, actions, given, policy.homes[: policy.num_narrow])
+    return Nodes(np.asarray(policy.narrow[which], np.float64), homes, actions, links)
+
+
+def lawful_links(
+    blocks: Blocks,
+    homes: np.ndarray,  # [N]
+    actions: np.ndarray,  # [N]
+    given: np.ndarray,  # [N, Z] links
+    all_homes: np.ndarray,  # [K] of the nodes that they may name
+) -> np.ndarray:
+    """Those that can be taken. A residual proves nothing unless these checks pass."""
     if not blocks.allowed[homes, actions].all():
         raise InputError("the policy takes an action where it is not allowed.")
     owners, branches = blocks.branches_of(homes, actions)
     cells, links = (owners, blocks.branches.signals[branches]), blank_links(blocks, len(homes))
-    links[cells] = linked = np.asarray(policy.links)[which][cells]
+    links[cells] = linked = given[cells]
     targets = blocks.branches.targets[branches]
-    if linked.max() >= policy.num_narrow or (policy.homes[linked] != targets).any():
+    if linked.max() >= len(all_homes) or (all_homes[linked] != targets).any():
         raise InputError("the policy links to a node of the wrong block.")
-    return Nodes(np.asarray(policy.narrow[which], np.float64), homes, actions, links)
+    return links
 
 
 def _wide_excess(exact: Exact, policy: BlockGraph, nodes: np.ndarray) -> float:

@@ -55,7 +55,9 @@ class Run(Course):
         if settings.mesh is not None:
             from jaxpomdp.solvers.resident import partner
 
-            self._partner = partner.Partner(settings.mesh, self._floor, stopping)
+            self._partner = partner.Partner(
+                settings.mesh, self._floor, stopping, settings.is_mesh_chosen
+            )
 
     @property
     def _bounds(self) -> tuple[float, float]:
@@ -206,7 +208,7 @@ class Run(Course):
         if (partner := self._partner) is None or not partner.has_started:
             return
         work = self._tightener.work + (self._walker.pool.work if self._walker else 0)
-        partner.may_compile = self._settings.is_mesh_chosen or work > _HOST_ALONE
+        partner.may_compile |= work > _HOST_ALONE
         self._tightener.offer(*partner.upper)
         partner.collect()
         partner.tell(*self._news)

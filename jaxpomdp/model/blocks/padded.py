@@ -12,7 +12,6 @@ import numpy as np
 from jaxpomdp.arrays import Array, contract, ranges, take
 from jaxpomdp.model.blocks.steps import Blocks
 
-_MOST_ENTRIES = 1 << 28  # of the padded matrices, in either direction
 _DENSE_FROM = 1 / 16  # the share of a block that the longest row must fill
 
 
@@ -27,13 +26,13 @@ class Matrices(NamedTuple):
     places: Array | None  # [C, D, W] what each term reads; None if term d reads place d
 
     @classmethod
-    def of(cls, blocks: Blocks, forward: bool) -> "Matrices | None":
-        """None if the padding would be too large."""
+    def of(cls, blocks: Blocks, forward: bool, most: float) -> "Matrices | None":
+        """None if they would have over `most` entries."""
         width, (kinds, reads, writes, chances) = blocks.layout.width, blocks.edges.entries(forward)
         count, cells = np.count_nonzero(blocks.edges.sizes) + 1, kinds * width + writes
         depth = np.bincount(cells).max(initial=1)
         is_dense = blocks.layout.count == 1 and depth > max(8, _DENSE_FROM * width)
-        if count * width * (width if is_dense else depth) > _MOST_ENTRIES:
+        if count * width * (width if is_dense else depth) > most:
             return None
         if is_dense:
             weights = np.zeros((count, width, width))
@@ -48,6 +47,11 @@ class Matrices(NamedTuple):
         )
         weights[0, 0], weights[at], places[at] = 1, chances[order], reads[order]
         return cls(weights, places)
+
+    @property
+    def terms(self) -> int:
+        """That each place gathers or keeps, in `multiply`."""
+        return len(self.weights) if self.places is None else self.places.shape[1]
 
     def multiply(self, rows: Array, kinds: jax.Array) -> jax.Array:
         """[N, 1 or M, W] rows, each through its own of [N, M] matrices: [N, M, W]."""
@@ -73,9 +77,9 @@ class PaddedBlocks(NamedTuple):
     discount: Array  # []
 
     @classmethod
-    def of(cls, blocks: Blocks) -> "PaddedBlocks | None":
-        """On the host; or None, if the padding would be too large."""
-        forward, backward = Matrices.of(blocks, forward=True), Matrices.of(blocks, forward=False)
+    def of(cls, blocks: Blocks, most: float = np.inf) -> "PaddedBlocks | None":
+        """On the host; or None, if the matrices of either direction would pass `most` entries."""
+        forward, backward = (Matrices.of(blocks, forward, most) for forward in (True, False))
         if forward is None or backward is None:
             return None
         shape, branches, firsts = blocks.allowed.shape, blocks.branches, blocks.edges_from

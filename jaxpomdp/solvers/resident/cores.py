@@ -11,13 +11,11 @@ from jaxpomdp.implicit import iterated
 from jaxpomdp.model.segments import summed
 from jaxpomdp.solvers.resident.inputs import Advice, Beliefs, Problem
 from jaxpomdp.solvers.resident.lower import EMPTY, Graph, Offer
-from jaxpomdp.solvers.resident.plans import Plan
+from jaxpomdp.solvers.resident.plans import ACCELERATIONS, PASSES, Plan
 
 _DEMAND_KEPT = 0.5  # from one round to the next
 _START_SHARE = 0.05  # of the demand
 _FLOW, _FLOW_STEPS = 0.6, 12  # the share of a node's demand that its links get, and for how many
-_PASSES = 8  # of the evaluation, between two steps of its acceleration
-_STEPS = 12
 
 
 class Demand(NamedTuple):
@@ -121,8 +119,8 @@ def _evaluated(problem: Problem, core: Graph) -> Graph:
         return jnp.where(counts, tables.back_up(vectors, blocks, core.actions, core.links), 0)
 
     def passes(vectors: jax.Array) -> jax.Array:
-        return jax.lax.fori_loop(0, _PASSES, lambda _, last: back_up(last), vectors)
+        return jax.lax.fori_loop(0, PASSES, lambda _, last: back_up(last), vectors)
 
-    vectors = iterated(passes, jnp.asarray(core.vectors), _STEPS)
+    vectors = iterated(passes, jnp.asarray(core.vectors), ACCELERATIONS)
     excess = (vectors - back_up(vectors)).max(where=counts, initial=-jnp.inf)
     return core._replace(vectors=jnp.where(counts, vectors - excess / (1 - tables.discount), 0))

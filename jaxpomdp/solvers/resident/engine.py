@@ -14,13 +14,12 @@ from jaxpomdp.policy.nodes import Nodes
 from jaxpomdp.solvers.collecting import mixed_guides
 from jaxpomdp.solvers.resident.exports import first_kept
 from jaxpomdp.solvers.resident.inputs import Advice, Beliefs, EpisodeDraws, Problem, TrialDraws
-from jaxpomdp.solvers.resident.plans import Plan
+from jaxpomdp.solvers.resident.plans import LOWEST, Plan
 from jaxpomdp.solvers.resident.programs import Program, program_for
 from jaxpomdp.solvers.resident.rounds import Kept, Outcome, idle_episodes, resized
 from jaxpomdp.solvers.trials import begin
 from jaxpomdp.solvers.upper import backup_rounding
 
-_LOWEST_LEVEL = -3
 _ROUNDS_A_LEVEL = 40
 _MOST_LOSS = 0.5  # of the gap, in a new core
 
@@ -58,15 +57,16 @@ class Engine:
         self._ceiling: np.ndarray | None = None  # that the devices have
         self._values = np.stack([task.first.best(opening.points)[0]] * 3)
         self._values[2] = blocks.products(opening.points, blocks.layout.cut(news.ceiling)).max(1)
+        self._first_values = self._values
         self.rounding, self.rounds, self.backups, self._rounds_here = rounding, 0, 0, 0
         self.kept: Kept | None = None
         self._programs: dict[int, Program] = {}
         self._highest = np.inf  # level that has not run out of memory
         self._memory = free_bytes(mesh) or task.memory / len(own_devices(mesh))
-        levels = range(0, _LOWEST_LEVEL - 1, -1)
+        levels = range(0, LOWEST - 1, -1)
         for resumed in [task.resumed, None] if task.resumed else [None]:  # if there is room for it
             self._first = first_kept(blocks, task.first, resumed, tables.rows.shape[-1])
-            self.level = next(filter(self._fits, levels), _LOWEST_LEVEL - 1)
+            self.level = next(filter(self._fits, levels), LOWEST - 1)
             if self.has_room:
                 break
 
@@ -81,7 +81,7 @@ class Engine:
 
     @property
     def has_room(self) -> bool:
-        return self.level >= _LOWEST_LEVEL
+        return self.level >= LOWEST
 
     def may_grow(self, share: float = 1.0) -> bool:
         """Whether this share of the level's rounds is done, and the next level fits."""
@@ -108,7 +108,7 @@ class Engine:
             if not is_out_of_memory(error) or self._mesh.is_multi_process:
                 raise
         self.level = self._highest = self.level - 1
-        self.kept, self._rounds_here = None, 0
+        self.kept, self._rounds_here, self._values = None, 0, self._first_values
         return None
 
     def _round(self, news: News) -> Outcome:

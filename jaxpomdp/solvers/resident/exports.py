@@ -90,6 +90,10 @@ class HeldSawtooth:
         self._layout, self._ceiling, self._rounding = layout, ceiling, rounding
         self._points = [_own(column) for column in points]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """JAX's arrays would be unpickled in float32."""
+        return vars(self) | {"_points": jax.device_get(self._points)}
+
     @functools.cached_property
     def on_host(self) -> Sawtooth:
         weights, blocks, values, _ = jax.device_get(self._points)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxpomdp.devices import from_each
 from jaxpomdp.model.blocks.padded import PaddedBlocks
-from jaxpomdp.policy.certificate import lower_to_truth
+from jaxpomdp.policy.certificate import lawful_links, lower_to_truth
 from jaxpomdp.policy.nodes import Nodes
 from jaxpomdp.solvers.floor import Floor
 from jaxpomdp.solvers.resident.engine import Engine, News, Task
@@ -22,6 +22,8 @@ from jaxpomdp.solvers.resident.lower import Graph
 from jaxpomdp.solvers.stopping import Stopping
 
 _NEGLIGIBLE = 1e-4  # of the gap
+_FEW_ENTRIES, _MOST_ENTRIES = 1 << 23, 1 << 28  # in the padded matrices
+_BYTES_AN_ENTRY = 64  # of the budget, for both directions and their copies
 _PAUSE = 0.01  # seconds between looks at a compilation
 _BRIEF = 1.0  # seconds. Tracing a larger round would slow a solve that ends sooner.
 _ROUNDS_WORTH_GROWING = 100  # that there must still be time for, at the present size
@@ -36,10 +38,10 @@ class _Candidate(NamedTuple):
 class Partner:
     """Other processes wait for this one at every turn, so it must always be `finish`ed."""
 
-    def __init__(self, mesh: Mesh, floor: Floor, stopping: Stopping) -> None:
+    def __init__(self, mesh: Mesh, floor: Floor, stopping: Stopping, may_compile: bool) -> None:
         self.mesh, self._takes_turns = mesh, stopping.counts_rounds
         self._floor, self._stopping = floor, stopping
-        self.may_compile = False
+        self.may_compile, self._has_tried = may_compile, False
         self.upper: tuple[float, HeldSawtooth | None] = np.inf, None
         self.compile_seconds = 0.0
         self.engine: Engine | None = None
@@ -88,6 +90,7 @@ class Partner:
             raise error
         if (nodes := self._mail) is not None and self._task is not None:
             began = time.perf_counter()
+            lawful_links(self._task.blocks, *nodes[1:], nodes.blocks)
             lower_to_truth(self._task.blocks, nodes)
             self._floor.offer(*self._floor.publish(nodes))
             self._certify_seconds, self._mail = time.perf_counter() - began, None
@@ -142,10 +145,7 @@ class Partner:
         """Whether it ran a round."""
         assert self._task is not None
         if (engine := self.engine) is None:
-            tables = PaddedBlocks.of(self._task.blocks)
-            self._end_if(tables is None)
-            if self._agree(True, True)[0] and tables is not None:
-                self.engine = Engine(self._task, tables, self.mesh, self._news)
+            self._prepare(self._task)
             return False
         left = self._stopping.seconds_left - self.reserve
         self._end_if(not engine.has_room or left < 1.2 * self._round_seconds)
@@ -163,6 +163,19 @@ class Partner:
             engine.grow()
         self._round(engine)
         return True
+
+    def _prepare(self, task: Task) -> None:
+        """Large tables wait until the solve is long enough to compile for."""
+        self._end_if(self._stopping.urgent() is not None)
+        is_sure, tables = self.may_compile, None
+        if (is_sure or not self._has_tried) and not self._ending.is_set():
+            most = min(task.memory / _BYTES_AN_ENTRY, _MOST_ENTRIES if is_sure else _FEW_ENTRIES)
+            tables, self._has_tried = PaddedBlocks.of(task.blocks, most), True
+            self._end_if(is_sure and tables is None)
+        if self._agree(tables is not None, True)[0] and tables is not None:
+            self.engine = Engine(task, tables, self.mesh, self._news)
+        elif not self._has_ended:
+            time.sleep(_PAUSE)
 
     def _is_ready(self, engine: Engine, higher: int) -> bool:
         program, level = engine.program(higher), engine.level + higher

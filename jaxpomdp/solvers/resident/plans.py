@@ -9,6 +9,9 @@ from jax.sharding import Mesh
 from jaxpomdp.devices import AXIS
 from jaxpomdp.model.blocks.padded import PaddedBlocks
 
+LOWEST = -3  # level
+SHORTLIST = 8  # upper points, for each successor
+PASSES, ACCELERATIONS = 8, 12  # in evaluating a core: so many passes to each accelerated step
 _GROWTH = 3  # of a round's width, from one level to the next
 _ROUGH_FROM = 512  # places in a block
 
@@ -42,7 +45,8 @@ class Plan(NamedTuple):
         lanes = np.clip(min(machine.successors, machine.places / width) / successors, 16, 256)
         half = _multiple(lanes * _GROWTH**level / 2, devices * (8 if level >= 0 else 1))
         steps = 32 + 16 * int(np.clip(level, -1, 2))
-        nodes = _multiple(max(16 * half + 2 * count * max(level + 1, 1), first + count), 2 * half)
+        least = cls.at(level - 1, tables, first, mesh).nodes if level > LOWEST else first + count
+        nodes = _multiple(max(16 * half + 2 * count * max(level + 1, 1), least), 2 * half)
         precision = "highest" if width < _ROUGH_FROM else "default"
         return cls(steps, half, half, nodes, 2 * steps * half, devices, platform, precision)
 
@@ -51,21 +55,33 @@ class Plan(NamedTuple):
         """N, the beliefs that are backed up at once."""
         return self.episodes + self.trials
 
+    def _gathers(self, tables: PaddedBlocks) -> tuple[float, float]:
+        """The numbers that one step gathers, and that one pass over the core does."""
+        (count, actions, branches), edges = tables.rows.shape, tables.kinds.shape[-1]
+        moved = 1 if tables.forward.places is None else actions * edges
+        bounded = actions * branches * (SHORTLIST + actions * (count > 1)) / 2
+        step = self.lanes / self.devices * (moved * tables.forward.terms + bounded)
+        core = self.nodes * edges * (tables.backward.terms + branches)
+        return step * tables.reward.shape[-1], core * tables.reward.shape[-1]
+
     def bytes_needed(self, tables: PaddedBlocks) -> float:
         """Roughly, on each device, with every working copy."""
         (_, actions, branches), width = tables.rows.shape, tables.reward.shape[-1]
         layers, lanes = self.steps * self.lanes, self.lanes / self.devices
         rows = 40 * self.nodes + 5 * layers + 5 * self.points + 4 * lanes * actions * branches
         scores = lanes * max(actions * branches * (self.nodes + self.points), layers)
-        return 8 * (rows * width + scores + 8 * (self.nodes + layers) * branches)
+        links = 8 * (self.nodes + layers) * branches
+        return 8 * (rows * width + scores + links + 2.5 * max(self._gathers(tables)))
 
     def is_brief(self, tables: PaddedBlocks) -> bool:
         """Whether a round takes seconds at most, since nothing can interrupt it."""
         (_, actions, branches), width = tables.rows.shape, tables.reward.shape[-1]
         scores = self.steps * self.lanes / self.devices * actions * branches * self.nodes
-        # A score costs as much to store and compare as 500 terms, and TF32 is six times as fast.
+        step, core = self._gathers(tables)
+        # A number costs as much to store as 500 terms, and a term in TF32 a sixth of a full one.
         terms = scores * (width + 500) * (6 if self.precision == "highest" else 1)
-        return terms <= _MACHINES[self.platform].terms
+        stored = 2 * self.steps * step + PASSES * ACCELERATIONS * core
+        return terms + 500 * stored <= _MACHINES[self.platform].terms
 
     def gathered(self, tree: Any, axis: int = 0) -> Any:
         """Every device's part, end to end."""

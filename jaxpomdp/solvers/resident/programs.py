@@ -54,4 +54,7 @@ _remembered = functools.lru_cache(maxsize=64)(Program)
 def program_for(plan: Plan, mesh: Mesh, arguments: tuple) -> Program:
     leaves, structure = jax.tree.flatten(arguments)
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-    return _remembered(plan, mesh, structure, shapes)
+    program = _remembered(plan, mesh, structure, shapes)
+    if program.future and program.future.done() and program.future.exception():
+        program.future = None  # the memory may be free by now
+    return program

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jaxpomdp.arrays import Array, take
 from jaxpomdp.solvers.resident.inputs import NEGLIGIBLE, Beliefs, Problem
 from jaxpomdp.solvers.resident.lower import EMPTY
-from jaxpomdp.solvers.resident.plans import Plan
+from jaxpomdp.solvers.resident.plans import SHORTLIST, Plan
 
-_SHORTLIST = 8
 # The largest ratio of a point's entry to a belief's is near the mean of their ratios to this
 # power, and that is a matrix product. `_MIDDLE` centres both factors in float32's range.
 _POWER, _MIDDLE = 8, 200.0
@@ -78,8 +77,8 @@ def _shortlist(points: Points, keys: Keys, blocks: Array, rows: Array) -> jax.Ar
     inverses = (_MIDDLE * jnp.maximum(heights, NEGLIGIBLE / 10)) ** -_POWER
     scores = jnp.log(jnp.einsum("qw,pw->qp", inverses, keys.powers)) + keys.offsets
     scores = jnp.where(blocks[:, None] == points.blocks, scores, jnp.inf)
-    pages = scores.reshape(len(rows), _SHORTLIST, -1)
-    firsts = pages.shape[-1] * jnp.arange(_SHORTLIST, dtype=jnp.int32)
+    pages = scores.reshape(len(rows), SHORTLIST, -1)
+    firsts = pages.shape[-1] * jnp.arange(SHORTLIST, dtype=jnp.int32)
     return firsts + jax.lax.argmin(pages, 2, jnp.int32)
 
 
@@ -99,7 +98,7 @@ def tightened(
     slots that have been unused longest."""
     size, now = plan.points, points.used.max() + 1
     # Neighbours in this order lie in different pages.
-    dealt = jnp.arange(size, dtype=jnp.int32).reshape(_SHORTLIST, -1).T.ravel()
+    dealt = jnp.arange(size, dtype=jnp.int32).reshape(SHORTLIST, -1).T.ravel()
     free = take(dealt, take(points.used, dealt).argsort())
     waves = jnp.cos(jnp.arange(layers.weights.shape[-1]) ** 2.0)
 
