@@ -105,7 +105,8 @@ def _read(model: Model, policy: Policy) -> tuple[Graph, float]:
         graph = split(Course(model, model.layout), policy)
         return rooted(graph), graph.value
     given = policy.graph if isinstance(policy, HorizonPolicy) else policy
-    course = Course(model, getattr(given, "layout", None) or model.layout)
+    is_plain = given.layout.is_whole and not isinstance(given, PolicyGraph)  # they suit any blocks
+    course = Course(model, model.layout if is_plain else given.layout)
     if not isinstance(policy, PolicyGraph | HorizonPolicy):
         return unrolled(course, policy)
     nodes, levels = course.read(policy)
