@@ -17,11 +17,12 @@ _ROUGH_FROM = 512  # places in a block
 
 
 class _Machine(NamedTuple):
-    successors: int  # in a step at level 0. On a GPU it then takes about as long as its launches.
+    successors: int  # in a step at level 0
     places: int  # likewise, over all those successors
     terms: float  # in the products of the longest round
 
 
+# The figures for a GPU are not tuned on one.
 _MACHINES = {"gpu": _Machine(12_000, 8_000_000, 2e14), "cpu": _Machine(1_000, 200_000, 1e12)}
 
 
