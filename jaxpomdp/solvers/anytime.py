@@ -135,11 +135,10 @@ def solve(
 
 def _search_mesh(chosen: Mesh | None, is_default: bool) -> Mesh | None:
     """The devices that search beside the host. Their bounds need float64, which a TPU lacks."""
-    platform = own_devices(chosen)[0].platform
     if chosen is None:
-        has_gpu = is_default and platform == "gpu"
+        has_gpu = is_default and own_devices(None)[0].platform == "gpu"
         return Mesh(np.array(own_devices(None)), (AXIS,)) if has_gpu else None
-    if is_default and platform in ("cpu", "gpu"):
+    if is_default and own_devices(chosen)[0].platform in ("cpu", "gpu"):
         return chosen
     if chosen.size > 1:
         raise InputError(

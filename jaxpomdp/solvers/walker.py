@@ -15,11 +15,16 @@ def draw_states(layout: Layout, points: Points, rng: np.random.Generator) -> np.
     return layout.states[points.blocks, draw(points.weights, rng)]
 
 
+def draw_roots(opening: Opening, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Which of the opening's points each episode starts at."""
+    chances = opening.weights + 1e-300  # the weights are 0 at discount 0
+    return rng.choice(len(chances), shape, p=chances / chances.sum())
+
+
 def starts(opening: Opening, count: int, rng: np.random.Generator) -> Points:
     if len(opening.points) == 1:
         return opening.points[np.zeros(count, np.intp)]
-    chances = opening.weights + 1e-300  # the weights are 0 at discount 0
-    return opening.points[rng.choice(len(chances), count, p=chances / chances.sum())]
+    return opening.points[draw_roots(opening, (count,), rng)]
 
 
 def guided_step(

@@ -19,6 +19,7 @@ from jaxpomdp.solvers.resident.programs import Program, program_for
 from jaxpomdp.solvers.resident.rounds import Kept, Outcome, idle_episodes, resized
 from jaxpomdp.solvers.trials import begin
 from jaxpomdp.solvers.upper import backup_rounding
+from jaxpomdp.solvers.walker import draw_roots
 
 _ROUNDS_A_LEVEL = 40
 _MOST_LOSS = 0.5  # of the gap, in a new core
@@ -149,12 +150,12 @@ class Engine:
         gap = max(min(news.upper, opening.value(uppers)) - max(claim, news.floor), news.target)
         advice = Advice(np.array(claim), np.array(1e-3 * gap))
 
-        shape, chances = (plan.steps, plan.episodes), opening.weights + 1e-300
+        shape = plan.steps, plan.episodes
         restarts = rng.random(shape) < (1 - blocks.exact.discount) / 2
         restarts[0, rng.random(plan.episodes) < 0.5] = True
         episodes = EpisodeDraws(
             restarts,
-            rng.choice(len(chances), shape, p=chances / chances.sum()),
+            draw_roots(opening, shape, rng),
             mixed_guides(rng, self.rounds, *shape),
             rng.random((*shape, 3 + blocks.num_actions), np.float32),
         )
